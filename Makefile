@@ -1,0 +1,47 @@
+# Each target sets up what it needs, inside this folder.
+PYTHON ?= python3
+VENV := .venv
+BIN := $(VENV)/bin
+NATIVE := attachd/interposer/interposer.so
+NATIVE_SOURCES := hatch_build.py $(wildcard attachd/interposer/*.[chS] clients/attachctl/_demo/*.c)
+
+.PHONY: demo test test-gpu gauntlet lint wheel clean
+
+demo: $(VENV)/installed $(NATIVE)
+	$(BIN)/attachctl demo
+
+test: $(VENV)/installed $(NATIVE) .rigs/fetched
+	$(BIN)/pytest -m "not gpu" $(TESTS)
+
+test-gpu: $(VENV)/installed $(NATIVE)
+	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pip install --quiet torch triton; fi
+	$(BIN)/pytest -m gpu tests/gpu
+
+lint: $(VENV)/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+wheel: $(VENV)/installed
+	$(BIN)/hatchling build --target wheel
+
+clean:
+	rm -rf $(VENV) .rigs dist attachd/interposer/*.so clients/attachctl/_demo/*.so
+
+# Debian's Python comes without ensurepip unless python3-venv is installed; a system pip can stand in.
+$(BIN)/pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || \
+		{ echo "attachd needs Python 3.11 or newer: make PYTHON=python3.11 ..." >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV) || \
+		{ $(PYTHON) -m venv --without-pip $(VENV) && $(PYTHON) -m pip --python $(BIN)/python install --quiet pip; }
+
+$(VENV)/installed: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[test,lint]'
+	@touch $@
+
+$(NATIVE): $(NATIVE_SOURCES) | $(VENV)/installed
+	$(BIN)/python hatch_build.py
+
+# Without a network the tests that need these skip, and the next run tries again.
+.rigs/fetched: tests/rigs/fetch.py | $(VENV)/installed
+	-$(BIN)/python tests/rigs/fetch.py && touch $@

@@ -1,0 +1,3 @@
+from attachd.service.main import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""One job from attach to detach, and recovery after a restart."""

@@ -1,0 +1,266 @@
+"""One job, from attach to detach."""
+
+import logging
+import time
+from contextlib import suppress
+from typing import NamedTuple
+
+import trio
+
+from attachd.attachment import recovery
+from attachd.attachment.blocking import backoff, in_thread, read_job
+from attachd.attachment.checks import check_kind, viewing
+from attachd.attachment.cleanup import Cleanup
+from attachd.attachment.install import PlanOutdated, install
+from attachd.attachment.leftovers import is_in_place
+from attachd.attachment.pausing import CHANGED, Pauser
+from attachd.attachment.plan import Plan, Request, describe_modules, plan_hooks
+from attachd.attachment.recorder import Recorder, RecordingFailed, describe_start, describe_threads
+from attachd.attachment.removal import UNPATCH_SECONDS, Removal
+from attachd.attachment.store import Store
+from attachd.interposer.rings import Rings
+from attachd.patching.journal import Journal
+from attachd.process.handle import Process
+from attachd.process.threads import read_threads
+from attachd.protocol.errors import Error, InternalError, NoSafeMoment, NoSuchProcess, OperationInProgress
+from attachd.protocol.framing import Json
+from attachd.tracer.pause import NotNow
+
+log = logging.getLogger(__name__)
+
+ATTACH_SECONDS = 3.0
+DRAIN_INTERVAL = 0.02
+_EXEC_CHECK_INTERVAL = 0.5
+
+
+class Ending(NamedTuple):
+    reason: str
+    complete: bool
+
+
+JOB_EXITED = Ending("the job exited", complete=False)
+
+
+class Attachment:
+    def __init__(self, store: Store, attachment_id: str, pid: int, name: str, process: Process | None) -> None:
+        self.id, self.pid, self.name = attachment_id, pid, name
+        self.process = process
+        self.journal: Journal | None = None
+        self.error: Error | None = None  # why the attach failed
+        self.ready = trio.Event()  # recording, or refused
+        self.ended = trio.Event()  # the recording is whole
+        self.finished = False  # nothing of ours is left anywhere
+        self._store = store
+        self._recorder: Recorder | None = None
+        self._cleanup: Cleanup | None = None
+        self._ending: Ending | None = None
+        self._must_end = trio.Event()
+        self._attach_pause_ms: float | None = None
+
+    async def run(self, request: Request) -> None:
+        try:
+            await self._attach(request)
+        except Exception as error:
+            self.error = as_error(error)
+        else:
+            await self._record()
+        await self._clean_up()
+
+    async def adopt(self, journal: Journal) -> None:
+        """Carries on where an earlier daemon was cut off."""
+        self.journal = journal
+        self._recorder = await in_thread(recovery.resume_recording, self._store.recording_path(self.id))
+        rings = self.process and await recovery.reopen_rings(self.process, journal)
+        if self._recorder and rings:
+            self._recorder.connect(rings)
+        if self.process is None:
+            self.end(JOB_EXITED)
+        elif not (self._recorder and rings and rings.recording):
+            self.end(Ending("the daemon died, and the next could not carry on with the recording", complete=False))
+        elif journal.ends_with_client:
+            self.end(Ending("the daemon died, and its client with it", complete=False))
+        await self._record()
+        await self._clean_up()
+
+    def end(self, ending: Ending) -> None:
+        self._ending = self._ending or ending
+        self._must_end.set()
+
+    async def detach(self, reason: str) -> None:
+        """Returns once the recording is whole, and the job is clean or `draining`."""
+        if not self.ready.is_set():
+            raise OperationInProgress("an attach to it is still under way; try again when that has answered")
+        if self.ended.is_set() and self._cleanup:
+            self._cleanup.try_again()
+            await self._cleanup.answered()
+        self.end(Ending(reason, complete=True))
+        await self.ended.wait()
+
+    async def _attach(self, request: Request) -> None:
+        assert self.process
+        pauser = Pauser(self.process, request.trust_seccomp)
+        began: float | None = None
+        plan: Plan | None = None
+        while True:
+            try:
+                plan = plan or await self._prepare(self.process, request)
+                rings = await pauser.run(lambda pause, plan=plan: install(pause, plan))  # type: ignore[misc]
+                break
+            except (NotNow, PlanOutdated, *CHANGED) as obstacle:
+                began = began or trio.current_time()
+                elapsed = trio.current_time() - began
+                if self.process.has_exited():
+                    raise NoSuchProcess("it exited during the attach") from None
+                if elapsed > ATTACH_SECONDS:
+                    raise NoSafeMoment(f"for {ATTACH_SECONDS:g} s, {obstacle}; try again later") from None
+                if isinstance(obstacle, PlanOutdated):
+                    await self._undo_failed_try(self.process)
+                    plan = None
+                await trio.sleep(backoff(elapsed))
+            finally:
+                self._attach_pause_ms = pauser.longest_pause_ms
+        await self._start_recording(plan, rings)
+
+    async def _prepare(self, process: Process, request: Request) -> Plan:
+        plan = await read_job(plan_hooks, process, request, self._store.journal_path(self.id))
+        if self._recorder is None:
+            start = await read_job(describe_start, process, self.id, request.owner)
+            self._recorder = await in_thread(Recorder.create, self._store.recording_path(self.id), start)
+        await in_thread(plan.journal.save)
+        self.journal = plan.journal
+        return plan
+
+    async def _undo_failed_try(self, process: Process) -> None:
+        assert self.journal
+        with trio.move_on_after(UNPATCH_SECONDS):
+            await Removal(process, self.journal).run()
+            return
+        raise NoSafeMoment("it changed during the attach, and then could not be paused; try again later")
+
+    async def _start_recording(self, plan: Plan, rings: Rings) -> None:
+        assert self._recorder
+        self._recorder.connect(rings)
+        try:
+            for kind, content in (plan.notes | {"threads": describe_threads(plan.threads)}).items():
+                await in_thread(self._recorder.note, kind, content)
+        except RecordingFailed as failure:
+            raise Error(f"{failure}; make room for it", "CannotWrite") from None
+        rings.start()
+
+    async def _record(self) -> None:
+        self.ready.set()
+        if self.process and self.journal and self._recorder and not self._ending:
+            async with trio.open_nursery() as nursery:
+                nursery.start_soon(self._drain, self._recorder)
+                nursery.start_soon(self._end_at_exit, self.process)
+                nursery.start_soon(self._end_at_exec, self.process, self.journal)
+                if self.journal.ends_at is not None:
+                    nursery.start_soon(self._end_at, self.journal.ends_at)
+                await self._must_end.wait()
+                self._recorder.stop()
+                nursery.cancel_scope.cancel()
+
+    async def _drain(self, recorder: Recorder) -> None:
+        try:
+            while True:
+                next_drain = trio.current_time() + DRAIN_INTERVAL
+                await in_thread(recorder.drain)
+                await trio.sleep_until(next_drain)
+        except RecordingFailed as failure:
+            self.end(Ending(str(failure), complete=False))
+        except Exception as error:
+            self.end(Ending(as_error(error).message, complete=False))
+
+    async def _end_at_exit(self, process: Process) -> None:
+        await process.wait_for_exit()
+        self.end(JOB_EXITED)
+
+    async def _end_at_exec(self, process: Process, journal: Journal) -> None:
+        while not self._ending:
+            await trio.sleep(_EXEC_CHECK_INTERVAL)
+            await self._notice_exec(process, journal)
+
+    async def _notice_exec(self, process: Process, journal: Journal) -> None:
+        with suppress(Error, OSError):
+            if not await read_job(is_in_place, process, journal):
+                self._ending = Ending("the job replaced itself with another program (exec)", complete=False)
+                self._must_end.set()
+
+    async def _end_at(self, deadline: float) -> None:
+        await trio.sleep(max(deadline - time.monotonic(), 0))
+        self.end(Ending("its time was up", complete=True))
+
+    async def _clean_up(self) -> None:
+        if self._recorder:
+            self._recorder.stop()
+        async with trio.open_nursery() as nursery:
+            if self.journal:
+                if self.process and not self.error:
+                    await self._notice_exec(self.process, self.journal)
+                self._cleanup = Cleanup(self.process, self.journal)
+                nursery.start_soon(self._cleanup.run)
+                await self._cleanup.answered()
+            await self._finish_recording()
+            self.ready.set()
+            self.ended.set()
+        self.finished = True
+
+    async def _finish_recording(self) -> None:
+        job = self._cleanup and self._cleanup.job
+        if self._recorder and self.error:
+            await in_thread(self._recorder.discard)
+        elif self._recorder and self._ending:
+            if job and job.state == "exited" and self._ending.complete:
+                self._ending = JOB_EXITED
+            with suppress(Error, OSError, RecordingFailed):
+                for kind, content in (await read_job(_closing_notes, job.process) if job else {}).items():
+                    await in_thread(self._recorder.note, kind, content)
+            self._ending = Ending(*await in_thread(self._recorder.finish, job.unreturned if job else {}, *self._ending))
+
+    def describe(self) -> Json:
+        """As a Target of the Varlink interface."""
+        recorder, journal = self._recorder, self.journal
+        target: Json = blank_target(self.pid, self.name) | {"pause_ms": self._attach_pause_ms}
+        if self.error and (self.finished or not self._cleanup or not self._cleanup.unfinished):
+            return target | {"state": "refused", "error": self.error.as_json()}
+        target |= {"state": "attached", "probes": journal.probes if journal else {}}
+        if recorder and not self.error:
+            target |= {"recording": self.id, "events": recorder.events, "dropped": recorder.dropped}
+        if self._ending or self.error:
+            reason = self._ending.reason if self._ending else "the attach failed"
+            target["probes"] = {name: p | {"active": False, "reason": reason} for name, p in target["probes"].items()}
+            target |= {"state": "draining", "reason": reason} | self._describe_cleanup()
+        return target
+
+    def _describe_cleanup(self) -> Json:
+        if not self._cleanup:
+            return {}
+        job = self._cleanup.job
+        described: Json = {"state": job.state if job else "exited", "pause_ms": job and job.pauser.longest_pause_ms}
+        for removal in self._cleanup.unfinished[:1]:
+            if removal is job or described["state"] != "exited":
+                described["state"] = removal.state
+            prefix = "" if removal is job else f"in its fork {removal.process}, "
+            described["reason"] = removal.reason and prefix + removal.reason
+            if error := self.error or removal.error:
+                described["error"] = error.as_json()
+        return described
+
+
+def blank_target(pid: int, name: str | None = None) -> Json:
+    unknown = dict.fromkeys(("reason", "pause_ms", "error", "recording", "events", "dropped"))
+    return {"pid": pid, "name": name, "state": "detached", "probes": {}, **unknown}
+
+
+def as_error(error: Exception) -> Error:
+    if isinstance(error, Error):
+        return error
+    log.error("unexpected fault", exc_info=error)
+    return InternalError(f"attachd failed unexpectedly ({error!r}); the daemon's log has the details")
+
+
+def _closing_notes(process: Process) -> dict[str, Json]:
+    """Threads and libraries that came after the attach."""
+    check_kind(process)
+    with viewing(process) as view:
+        return {"threads": describe_threads(list(read_threads(process).values())), "modules": describe_modules(view)}

@@ -1,0 +1,42 @@
+"""What can be said about a process without stopping it."""
+
+from attachd.attachment.checks import check_enterable, check_kind, viewing
+from attachd.attachment.selection import Selection
+from attachd.process.freezer import is_frozen
+from attachd.process.handle import Process
+from attachd.process.threads import read_threads
+from attachd.protocol.errors import Error, NoSafeMoment
+from attachd.protocol.framing import Json
+from attachd.tracer.pause import NotNow
+from attachd.tracer.slack import find_slack
+
+
+def inspect(process: Process, *, attached: bool) -> Json:
+    """Keys of a Target. A refusal is a finding here, not a failure."""
+    found: Json = {"attachable": False, "threads": None, "libraries": []}
+    try:
+        check_kind(process)
+        with viewing(process) as view:
+            threads = list(read_threads(process).values())
+            found |= {"threads": len(threads), "libraries": [module.describe() for module in view.modules]}
+            if attached:
+                return found
+            selection = Selection(view, any(thread.shadow_stack for thread in threads))
+            selection.add_requested(None, [])
+            found["probes"] = {name: _not_yet_active(probe) for name, probe in selection.probes.items()}
+            check_enterable(view, threads, trust_seccomp=False)
+            find_slack(view)
+            if is_frozen(process):
+                raise NotNow("its cgroup is frozen")
+    except NotNow as obstacle:
+        return found | {"error": NoSafeMoment(f"{obstacle}; try again later").as_json()}
+    except Error as refusal:
+        return found | {"error": refusal.as_json()}
+    if any(thread.seccomp_mode for thread in threads):
+        return found | {"attachable": None, "reason": "it has a seccomp filter, which can be read only in a pause"}
+    return found | {"attachable": True}
+
+
+def _not_yet_active(probe: Json) -> Json:
+    applies = "applies" + (f", but {probe['reason']}" if probe["reason"] else "")
+    return probe | {"active": False, "reason": applies if probe["active"] else probe["reason"]}

@@ -1,0 +1,105 @@
+"""The one pause of an attach: map the interposer, then patch. Runs on the worker's thread."""
+
+import errno
+import os
+import resource
+from contextlib import ExitStack
+
+from attachd.attachment.plan import Plan
+from attachd.interposer import layout
+from attachd.interposer.image import load_image
+from attachd.interposer.mapping import HOOK_CALLS, map_interposer, planned_calls, set_alive
+from attachd.interposer.rings import Rings
+from attachd.patching.x86_64 import JUMP_SIZE
+from attachd.protocol.errors import NotAttachable, OutOfResources
+from attachd.tracer.pause import NotNow, Pause
+from attachd.tracer.remote import CallFailed, borrowed
+from attachd.tracer.stacks import Stacks
+
+# Where a thread's id lies in its thread block: glibc, musl 1.2, musl 1.1. Each is checked before use.
+_TID_OFFSETS = (0x2D0, 0x30, 0x38)
+_THREADS_TO_CHECK = 8
+
+
+class PlanOutdated(Exception):
+    """The job has changed since it was read. Undo what the journal lists, and plan again."""
+
+
+def install(pause: Pause, plan: Plan) -> Rings:
+    _check_unchanged(pause, plan)
+    _check_prologues_free(pause, plan)
+    for thread in map(pause.facts, pause.threads):
+        policy = pause.policy(thread)
+        for call in HOOK_CALLS:
+            policy.require(call, plan.journal.main_region.start)
+    pause.seizure.check_wanted()
+    try:
+        rings = _map(pause, plan)
+        _patch(pause, plan)
+    except CallFailed as failure:
+        raise _explain(failure) from None
+    except (NotNow, OSError) as error:
+        raise PlanOutdated(str(error)) from error
+    return rings
+
+
+def _check_unchanged(pause: Pause, plan: Plan) -> None:
+    journal = plan.journal
+    unchanged = all(pause.memory.holds(address, expected) for address, expected in plan.expected.items())
+    if not unchanged or not journal.slacks[-1].is_usable(pause.memory, journal.token):
+        raise PlanOutdated("its libraries keep changing")
+
+
+def _check_prologues_free(pause: Pause, plan: Plan) -> None:
+    """A thread that is stopped inside a prologue can be moved; one that will return there cannot."""
+    inside = {patch.address + offset: patch for patch in plan.journal.patches for offset in range(1, JUMP_SIZE)}
+    stopped = ((tid, registers.pc) for tid, registers in pause.threads.items() if registers.pc not in plan.moves)
+    for tid, pc in (*stopped, *Stacks(pause, plan.maps).return_points()):
+        if pc in inside:
+            raise NotNow(f"thread {tid} will resume inside the first bytes of {inside[pc].name}")
+
+
+def _map(pause: Pause, plan: Plan) -> Rings:
+    journal, pid = plan.journal, pause.process.pid
+    slack, main = journal.slacks[-1], journal.main_region
+    config = load_image().config(main.start, journal.token, plan.threads[0].own_pid, _find_tid_offset(pause))
+    contents = plan.contents | {layout.CONFIG_OFFSET: config}
+    planned = planned_calls(journal.regions, slack.address, plan.keep_descriptor_at or 0)
+    with ExitStack() as cleanup:
+        thread = cleanup.enter_context(borrowed(pause, slack, journal.token, planned))
+        for loan in journal.loans:
+            loan.grant(pid)
+            if loan.resource == resource.RLIMIT_NOFILE:  # needed only until the memfd is mapped
+                cleanup.callback(loan.withdraw, pid)
+        memfd = map_interposer(pause, thread, journal.token, journal.regions, contents, plan.keep_descriptor_at)
+        cleanup.callback(os.close, memfd)
+        set_alive(pause.memory, main, True)
+        return Rings(memfd, journal.token)
+
+
+def _patch(pause: Pause, plan: Plan) -> None:
+    for tid, registers in pause.threads.items():
+        if registers.pc in plan.moves:
+            pause.move(tid, plan.moves[registers.pc])
+    for patch in plan.journal.patches:
+        patch.apply(pause.memory)
+
+
+def _find_tid_offset(pause: Pause) -> int:
+    """Zero if the threads have no block that we know, and hooks must ask the kernel."""
+    threads = {tid: registers.thread_pointer for tid, registers in pause.threads.items() if registers.is_user_thread}
+    sample = list(threads.items())[:_THREADS_TO_CHECK]
+    if all(threads.values()) and all(pause.memory.holds(block, block.to_bytes(8, "little")) for _, block in sample):
+        for offset in _TID_OFFSETS:
+            expected = ((block + offset, pause.facts(tid).own_tid.to_bytes(4, "little")) for tid, block in sample)
+            if all(pause.memory.holds(address, own_tid) for address, own_tid in expected):
+                return offset
+    return 0
+
+
+def _explain(failure: CallFailed) -> Exception:
+    if failure.errno in (errno.EEXIST, errno.EMFILE):
+        return PlanOutdated(str(failure))
+    if failure.errno in (errno.ENOMEM, errno.EAGAIN, errno.ENFILE):
+        return OutOfResources(f"{failure}; raise the job's limits (see `prlimit`) or vm.max_map_count")
+    return NotAttachable(f"{failure}; look for a denial by SELinux or AppArmor in the audit log")

@@ -1,0 +1,84 @@
+"""What a process still holds of an attachment, found while it runs."""
+
+from dataclasses import dataclass
+
+from attachd.attachment.checks import viewing
+from attachd.interposer import memfd
+from attachd.interposer.mapping import Region
+from attachd.interposer.open_calls import OpenCall, read_open_calls
+from attachd.patching.journal import Journal
+from attachd.patching.x86_64_flow import first_code_address_taken
+from attachd.process.handle import Process
+from attachd.process.maps import Maps
+from attachd.process.memory import Memory
+from attachd.process.modules import ProcessView
+from attachd.tracer.slack import Slack, find_slack
+
+
+@dataclass(frozen=True)
+class Leftovers:
+    maps: Maps
+    regions: list[Region]
+    descriptors: list[int]
+    slack: Slack
+    # Calls that have not returned, each with whether it still may.
+    unreturned: dict[OpenCall, bool]
+    # The return address at the bottom of every makecontext() stack.
+    coroutine_marks: list[bytes]
+    # Greenlets copy stacks away and back, so a frame that is overwritten may yet return.
+    copies_stacks: bool
+
+
+def survey(process: Process, journal: Journal) -> Leftovers | None:
+    """None if the process is clean."""
+    with viewing(process) as view:
+        memory, token = view.memory, journal.token
+        regions = [region for region in journal.regions if _is_mapped(view, region, token)]
+        descriptors = memfd.our_descriptors(view.directory, token)
+        has_stub = any(slack.holds_stub(memory, token) for slack in journal.slacks)
+        if not (regions or descriptors or has_stub):
+            return None
+        usable = (slack for slack in journal.slacks if slack.is_usable(memory, token))
+        calls = read_open_calls(memory, regions[0]).calls if journal.main_region in regions else []
+        return Leftovers(
+            view.maps,
+            regions,
+            descriptors,
+            next(usable, None) or find_slack(view),
+            {call: call.is_intact(memory) for call in calls},
+            _coroutine_marks(view),
+            any(b"/_greenlet." in mapping.path for mapping in view.maps),
+        )
+
+
+def _is_mapped(view: ProcessView, region: Region, token: bytes) -> bool:
+    mapping = view.maps.at(region.start)
+    return mapping is not None and mapping.path == memfd.path_of(token)
+
+
+def _coroutine_marks(view: ProcessView) -> list[bytes]:
+    marks = []
+    for module in view.modules:
+        if module.is_libc and (symbol := module.find("makecontext")) and (text := view.maps.at(symbol.address)):
+            code = view.memory.peek(symbol.address, min(symbol.size, 4096))
+            mark = first_code_address_taken(code, symbol.address, range(text.start, text.end))
+            marks.append(mark.to_bytes(8, "little") if mark else b"")  # if unknown, every stack matches
+    return marks
+
+
+def still_waiting(process: Process, journal: Journal, blockers: dict[OpenCall, bool]) -> bool:
+    """Whether a call that kept us mapped is as it was. Needs no pause."""
+    with Memory(process.live_dir()) as memory:
+        if not journal.main_region.is_present(memory, journal.token):
+            return False
+        calls = read_open_calls(memory, journal.main_region).calls
+        return any(call in blockers and call.is_intact(memory) == blockers[call] for call in calls)
+
+
+def is_in_place(process: Process, journal: Journal) -> bool:
+    """False after an exec. The mappings are read only to confirm that, since a job may have thousands."""
+    with Memory(process.live_dir()) as memory:
+        if journal.main_region.is_present(memory, journal.token):
+            return True
+    mapping = Maps.of(process).at(journal.main_region.start)
+    return mapping is not None and mapping.path == memfd.path_of(journal.token)

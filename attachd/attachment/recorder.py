@@ -1,0 +1,205 @@
+"""Moves events from the rings into one recording. Its methods block, so they run off trio's thread."""
+
+import os
+import platform
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+import psutil
+
+from attachd import __version__
+from attachd.interposer.clock import Clock, describe_clock
+from attachd.interposer.open_calls import OpenCall
+from attachd.interposer.rings import Rings, RingsDamaged
+from attachd.process import procfs
+from attachd.process.handle import Process
+from attachd.process.threads import ThreadFacts
+from attachd.protocol.errors import CannotWrite
+from attachd.protocol.framing import Json
+from attachd.protocol.text import from_job
+from attachd.recording.events import ABANDONED, EVENT, IN_FLIGHT, Events
+from attachd.recording.reader import Reader
+from attachd.recording.writer import Writer
+
+MAX_RECORDING_BYTES = 32 << 30
+# The job may need this disk for its checkpoints, so the last of it is left alone.
+_RESERVE_BYTES, _RESERVE_SHARE = 1 << 30, 0.05
+_MAX_COMMAND_CHARACTERS = 65536
+
+
+class RecordingFailed(Exception):
+    """The recording cannot go on; what it holds is sound."""
+
+
+class Recorder:
+    def __init__(self, path: Path, writer: Writer) -> None:
+        self.events = 0
+        self.dropped = 0
+        self._path = path
+        self._writer = writer
+        self._clock = Clock()
+        self._rings: Rings | None = None
+        self._hooks: set[int] = set()
+
+    @classmethod
+    def create(cls, path: Path, start: Json) -> "Recorder":
+        try:
+            recorder = cls(path, Writer(path, _stream_of(path)))
+            try:
+                recorder._writer.note("start", start)
+            except OSError:
+                recorder._writer.close()
+                raise
+        except OSError as error:
+            with suppress(OSError):
+                path.unlink()
+            raise CannotWrite(f"cannot write {path}: {error.strerror}; make room there") from None
+        return recorder
+
+    @classmethod
+    def resume(cls, path: Path) -> "Recorder | None":
+        """Carries on after the last whole chunk that an earlier daemon wrote. None if the recording has ended."""
+        with path.open("rb") as file:
+            reader = Reader(file, str(path))
+            for _ in reader.batches():
+                pass
+        stream = reader.streams.get(_stream_of(path))
+        if stream is None or stream.ended_ns is not None:
+            return None
+        recorder = cls(path, Writer(path, _stream_of(path), resume_at=reader.whole_bytes))
+        recorder.events, recorder.dropped, recorder._hooks = stream.events, stream.dropped, set(stream.hooks)
+        return recorder
+
+    def note(self, kind: str, content: Json) -> None:
+        if kind == "hooks":
+            self._hooks |= {hook["id"] for hook in content["hooks"]}
+        try:
+            self._writer.note(kind, content)
+        except OSError as error:
+            raise _write_failure(error) from None
+
+    def connect(self, rings: Rings) -> None:
+        self._rings = rings
+
+    def stop(self) -> None:
+        if self._rings:
+            self._rings.stop()
+
+    def drain(self) -> None:
+        if self._store(self._take(last=False)):
+            self._check_room()
+
+    def finish(self, unreturned: dict[OpenCall, bool], reason: str, complete: bool) -> tuple[str, bool]:
+        """Ends the recording, and returns what it says of its end."""
+        try:
+            events = self._take(last=True)
+            unfinished = self._unfinished(unreturned, events)
+            self._store(events)
+            self._write(unfinished)
+        except RecordingFailed as failure:
+            reason, complete = str(failure), False
+        with suppress(RecordingFailed):  # without this note the recording reads as incomplete, which it then is
+            self.note("end", {"monotonic_ns": time.monotonic_ns(), "complete": complete, "reason": reason})
+        self._close()
+        return reason, complete
+
+    def discard(self) -> None:
+        self._close()
+        self._path.unlink(missing_ok=True)
+
+    def _close(self) -> None:
+        self._writer.close()
+        self._rings = None
+
+    def _take(self, *, last: bool) -> Events:
+        try:
+            batches = self._rings.drain(last=last) if self._rings else []
+        except RingsDamaged:
+            raise _damage() from None
+        # As bytes, which numpy joins much faster than records.
+        return np.concatenate([np.zeros(0, np.uint8), *(batch.view(np.uint8) for batch in batches)]).view(EVENT)
+
+    def _store(self, events: Events) -> int:
+        try:
+            self._write(events)
+        finally:
+            self._count_drops()
+        return len(events)
+
+    def _write(self, events: Events) -> None:
+        if len(events):
+            self._clock.convert(events)
+            try:
+                self._writer.events(events)
+            except OSError as error:
+                raise _write_failure(error) from None
+            self.events += len(events)
+
+    def _count_drops(self) -> None:
+        try:
+            dropped = self._rings.attempted() - self.events if self._rings else 0
+        except RingsDamaged:
+            raise _damage() from None
+        if dropped > self.dropped:
+            self.dropped = dropped
+            self.note("dropped", {"monotonic_ns": time.monotonic_ns(), "total": dropped})
+
+    def _unfinished(self, unreturned: dict[OpenCall, bool], finished: Events) -> Events:
+        now = self._clock.ticks()
+        starts = np.array([call.start for call in unreturned], np.uint64)
+        returned = set(finished[np.isin(finished["start"], starts)][["thread", "start"]].tolist())
+        rows = [
+            (call.start, max(now - call.start, 0) * live, 0, call.site, call.thread, call.hook, flags, 0, 0)
+            for call, live in unreturned.items()
+            for flags in [IN_FLIGHT if live else ABANDONED]
+            if call.start and call.hook in self._hooks and (call.thread, call.start) not in returned
+        ]
+        return np.array(rows, EVENT)
+
+    def _check_room(self) -> None:
+        if self._writer.size > MAX_RECORDING_BYTES:
+            raise RecordingFailed(f"the recording reached its limit of {MAX_RECORDING_BYTES >> 30} GiB")
+        disk = self._writer.disk()
+        if disk.f_bavail * disk.f_frsize < min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize * _RESERVE_SHARE):
+            raise RecordingFailed("the disk that holds the recording is nearly full")
+
+
+def describe_start(process: Process, recording: str, owner: int) -> Json:
+    arguments = procfs.read(f"{process.live_dir()}/cmdline")[:_MAX_COMMAND_CHARACTERS].rstrip(b"\0").split(b"\0")
+    started = psutil.boot_time() + process.start_ticks / os.sysconf("SC_CLK_TCK")
+    return {
+        "id": recording,
+        "owner": owner,
+        "attachd": __version__,
+        "host": {
+            "name": platform.node(),
+            "kernel": platform.release(),
+            "machine": platform.machine(),
+            "boot_id": procfs.boot_id(),
+        },
+        "process": {
+            "pid": process.pid,
+            "name": process.name,
+            "command": list(map(from_job, arguments)),
+            "started_realtime_ns": int(started * 1e9),
+        },
+        "clock": describe_clock(),
+    }
+
+
+def describe_threads(threads: list[ThreadFacts]) -> Json:
+    return {"threads": [{"thread": each.own_tid, "host_thread": each.tid, "name": each.name} for each in threads]}
+
+
+def _stream_of(path: Path) -> int:
+    return int(path.stem, 16)
+
+
+def _write_failure(error: OSError) -> RecordingFailed:
+    return RecordingFailed(f"the recording could not be written: {error.strerror}")
+
+
+def _damage() -> RecordingFailed:
+    return RecordingFailed("the job overwrote the event buffers")

@@ -1,0 +1,53 @@
+"""Finds again what an earlier daemon left: its job, its recording and its rings."""
+
+import logging
+import os
+from contextlib import suppress
+from pathlib import Path
+
+from attachd.attachment.blocking import read_job
+from attachd.attachment.recorder import Recorder
+from attachd.interposer import layout, memfd
+from attachd.interposer.rings import Rings
+from attachd.patching.journal import Identity, Journal
+from attachd.process.handle import Process
+from attachd.protocol.errors import BadRecording, Error
+
+log = logging.getLogger(__name__)
+
+
+def find_job(identity: Identity) -> Process | None:
+    """None if it has gone, even if another process has its PID now."""
+    with suppress(Error):
+        process = Process(identity.pid)
+        if process.start_ticks == identity.start_ticks and not process.has_exited():
+            return process
+        process.close()
+    return None
+
+
+def resume_recording(path: Path) -> Recorder | None:
+    try:
+        return Recorder.resume(path)
+    except (OSError, BadRecording) as error:
+        log.warning("cannot carry on with %s: %s", path, error)
+        return None
+
+
+async def reopen_rings(process: Process, journal: Journal) -> Rings | None:
+    """None if the job has closed the descriptor that we left with it."""
+    with suppress(Error, OSError):
+        return await read_job(_reopen_rings, process, journal)
+    return None
+
+
+def _reopen_rings(process: Process, journal: Journal) -> Rings | None:
+    directory = process.live_dir()
+    for number in memfd.our_descriptors(directory, journal.token):
+        fd = memfd.take(process, directory, number, journal.token)
+        try:
+            if memfd.is_sealed(fd, layout.REGION_SIZE):
+                return Rings(fd, journal.token)
+        finally:
+            os.close(fd)
+    return None

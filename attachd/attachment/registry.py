@@ -1,0 +1,216 @@
+"""All of a daemon's attachments, by PID."""
+
+import logging
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+
+import trio
+
+from attachd.attachment import recovery
+from attachd.attachment.attachment import Attachment, Ending, as_error, blank_target
+from attachd.attachment.blocking import in_thread, read_job
+from attachd.attachment.checks import attachments_in
+from attachd.attachment.inspection import inspect
+from attachd.attachment.plan import Request
+from attachd.attachment.removal import UNPATCH_SECONDS, Removal
+from attachd.attachment.store import Store
+from attachd.interposer.layout import LAYOUT_VERSION
+from attachd.patching.journal import BadJournal, Journal
+from attachd.process import procfs
+from attachd.process.family import shares_memory_with_parent
+from attachd.process.handle import Process
+from attachd.process.maps import Maps
+from attachd.protocol.errors import (
+    AlreadyAttached,
+    DaemonUnavailable,
+    Error,
+    NoSuchProcess,
+    NotAttached,
+    OperationInProgress,
+)
+from attachd.protocol.framing import Json
+from attachd.protocol.text import printable
+
+log = logging.getLogger(__name__)
+
+# Attachments that ended by themselves are remembered, so that a late `detach -o` still gets the recording.
+_MAX_ENDED = 256
+
+
+class Registry:
+    def __init__(self, store: Store, nursery: trio.Nursery) -> None:
+        self.store = store
+        self._nursery = nursery
+        self._by_pid: dict[int, Attachment] = {}
+        self._unfinished: dict[str, Attachment] = {}
+        self._closing = False
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unfinished
+
+    @property
+    def pids(self) -> list[int]:
+        """Of the jobs that hold something of ours."""
+        return [pid for pid, attachment in self._by_pid.items() if not attachment.finished]
+
+    async def adopt_all(self) -> None:
+        adopted = []
+        for path in self.store.journal_paths():
+            try:
+                journal = Journal.load(path)
+                if journal.process.boot_id != procfs.boot_id():
+                    journal.discard()
+                    continue
+                if journal.layout_version != LAYOUT_VERSION:
+                    raise BadJournal(f"{path} is from a newer attachd; detach with that version")
+            except BadJournal as error:
+                log.error("%s", error)
+                continue
+            job = journal.process
+            log.info("adopting attachment %s to %d (%s)", journal.id, job.pid, printable(job.name))
+            adopted.append(Attachment(self.store, journal.id, job.pid, job.name, recovery.find_job(job)))
+            self._start(adopted[-1], lambda attachment, journal=journal: attachment.adopt(journal))  # type: ignore[misc]
+        for attachment in adopted:
+            await attachment.ready.wait()
+
+    async def attach(self, pid: int, request: Request) -> Json:
+        name = None
+        try:
+            process = await read_job(Process, pid)
+            name = process.name
+            try:
+                await self._make_room_in(process)
+            except BaseException:
+                process.close()
+                raise
+        except Error as refusal:
+            target = blank_target(pid, name) | {"state": "refused", "error": refusal.as_json()}
+        else:
+            attachment = Attachment(self.store, self.store.new_id(), pid, name, process)
+            self._start(attachment, lambda attachment: attachment.run(request))
+            await attachment.ready.wait()
+            target = attachment.describe()
+        return _logged("attach to", request.owner, target)
+
+    async def detach(self, pid: int, caller: int) -> Json:
+        attachment = self._by_pid.get(pid)
+        try:
+            if attachment is None:
+                with await read_job(Process, pid):
+                    raise NotAttached("this daemon is not attached to it; `attachctl list` shows what is")
+            await attachment.detach("detached")
+        except Error as error:
+            state = "refused" if attachment or isinstance(error, NoSuchProcess) else "detached"
+            return _logged("detach from", caller, blank_target(pid) | {"state": state, "error": error.as_json()})
+        target = attachment.describe()
+        if target["state"] in ("detached", "exited") and self._by_pid.get(pid) is attachment:
+            del self._by_pid[pid]
+        return _logged("detach from", caller, target)
+
+    def end(self, recording: str, reason: str) -> None:
+        if attachment := self._unfinished.get(recording):
+            attachment.end(Ending(reason, complete=True))
+
+    async def inspect(self, pid: int) -> Json:
+        try:
+            with await read_job(Process, pid) as process:
+                attachment = self._attachment_to(process)
+                target = attachment.describe() if attachment else blank_target(pid, process.name)
+                return target | await read_job(lambda: inspect(process, attached=attachment is not None))
+        except (Error, OSError) as failure:
+            if (ended := self._by_pid.get(pid)) and ended.ended.is_set():
+                return ended.describe()
+            error = failure if isinstance(failure, Error) else NoSuchProcess("it is exiting; check the PID")
+            return _named("inspect", blank_target(pid) | {"state": "refused", "error": error.as_json()})
+
+    def targets(self) -> list[Json]:
+        return [attachment.describe() for attachment in self._by_pid.values() if attachment.ready.is_set()]
+
+    async def recordings(self) -> list[Json]:
+        recordings = await in_thread(self.store.recordings)
+        running = {key for key, attachment in self._unfinished.items() if not attachment.ended.is_set()}
+        return [recording | {"ended": recording["id"] not in running} for recording in recordings]
+
+    async def shut_down(self) -> None:
+        """Detaches everything. What is still draining stays in the journal, for the next daemon."""
+        self._closing = True
+        attachments = list(self._unfinished.values())
+        for attachment in attachments:
+            attachment.end(Ending("the daemon was stopped", complete=True))
+        for attachment in attachments:
+            await attachment.ended.wait()
+            _logged("detach from", None, attachment.describe())
+
+    def _attachment_to(self, process: Process) -> Attachment | None:
+        attachment = self._by_pid.get(process.pid)
+        if attachment and not attachment.finished and attachment.process and not attachment.process.has_exited():
+            return attachment
+        return None
+
+    async def _make_room_in(self, process: Process) -> None:
+        if not self._attachment_to(process):
+            await self._remove_inherited(process)
+        if self._closing:
+            raise DaemonUnavailable("the daemon is shutting down; try again when it has restarted")
+        if attachment := self._attachment_to(process):
+            if not attachment.ready.is_set():
+                raise OperationInProgress("another attach to it is under way; try again when that has answered")
+            state = attachment.describe()
+            if state["state"] == "attached":
+                raise AlreadyAttached(f"it is already attached; run `attachctl detach {process.pid}` first")
+            raise AlreadyAttached(f"an earlier attachment is still {state['state']}: {state['reason']}; try later")
+
+    async def _remove_inherited(self, process: Process) -> None:
+        """A fork of an attached job holds its parent's patches, which record nothing for it."""
+        if not self._unfinished:
+            return
+        with suppress(OSError), trio.move_on_after(UNPATCH_SECONDS):
+            for inherited in await read_job(_inherited_by, process):
+                if (parent := self._unfinished.get(inherited)) and parent.journal and parent.pid != process.pid:
+                    await Removal(process, parent.journal).run()
+
+    def _start(self, attachment: Attachment, life: Callable[[Attachment], Awaitable[None]]) -> None:
+        self._unfinished[attachment.id] = attachment
+        if attachment.process or attachment.pid not in self._by_pid:
+            self._by_pid[attachment.pid] = attachment
+        self._nursery.start_soon(self._live, attachment, life)
+
+    async def _live(self, attachment: Attachment, life: Callable[[Attachment], Awaitable[None]]) -> None:
+        try:
+            await life(attachment)
+        except Exception as error:  # one job's fault must not end the others'; its journal stays
+            attachment.error = as_error(error)
+            attachment.ready.set()
+            attachment.ended.set()
+        finally:
+            attachment.finished = True
+            del self._unfinished[attachment.id]
+            if attachment.process:
+                attachment.process.close()
+            if attachment.error and self._by_pid.get(attachment.pid) is attachment:
+                del self._by_pid[attachment.pid]
+            for pid in [pid for pid, each in self._by_pid.items() if each.finished][:-_MAX_ENDED]:
+                del self._by_pid[pid]
+
+
+def _inherited_by(process: Process) -> set[str]:
+    return set() if shares_memory_with_parent(process) else attachments_in(Maps.of(process))
+
+
+def _subject(target: Json) -> str:
+    return f"{target['pid']} ({target['name']})" if target["name"] else str(target["pid"])
+
+
+def _named(action: str, target: Json) -> Json:
+    """Puts the object in front of an error's cause and remedy."""
+    if error := target["error"]:
+        return target | {"error": error | {"message": f"cannot {action} {_subject(target)}: {error['message']}"}}
+    return target
+
+
+def _logged(action: str, caller: int | None, target: Json) -> Json:
+    target = _named(action, target)
+    outcome = target["error"]["message"] if target["error"] else f"{action} {_subject(target)}: {target['state']}"
+    log.info("%s: %s", "shutdown" if caller is None else f"uid {caller}", printable(outcome))
+    return target

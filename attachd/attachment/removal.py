@@ -1,0 +1,194 @@
+"""Takes an attachment out of one process: unpatch at once, unmap when no thread needs our code."""
+
+from contextlib import suppress
+from typing import Literal
+
+import trio
+
+from attachd.attachment.blocking import backoff, in_thread, read_job
+from attachd.attachment.leftovers import Leftovers, still_waiting, survey
+from attachd.attachment.pausing import CHANGED, Pauser
+from attachd.interposer.mapping import set_alive, unmap_interposer
+from attachd.interposer.open_calls import OpenCall, may_return, read_open_calls
+from attachd.patching.inline import PatchState
+from attachd.patching.journal import Journal
+from attachd.process.handle import Process
+from attachd.protocol.errors import Error, NoSafeMoment, NotAttachable, SeccompRefused
+from attachd.tracer.pause import NotNow, Pause
+from attachd.tracer.remote import CallFailed, borrowed
+from attachd.tracer.seccomp import Call
+from attachd.tracer.stacks import Stacks
+
+# How long a detach waits before it answers `draining`: to unpatch, and then for calls to return.
+UNPATCH_SECONDS = 3.0
+RETURN_SECONDS = 0.25
+_MAX_POLL_SECONDS = 0.2
+_MIN_SECONDS_BETWEEN_LOOKS = 2.0
+
+
+class _MustStay(Exception):
+    pass
+
+
+class _CallsOpen(Exception):
+    def __init__(self, reason: str, blockers: dict[OpenCall, bool]) -> None:
+        super().__init__(reason)
+        self.blockers = blockers  # each with whether its frame was intact
+
+
+class Removal:
+    def __init__(self, process: Process, journal: Journal) -> None:
+        self.process = process
+        self.pauser = Pauser(process, journal.trust_seccomp)
+        self.state: Literal["draining", "resident", "detached", "exited"] = "draining"
+        self.reason: str | None = None
+        self.error: Error | None = None  # why it is still patched
+        self.unreturned: dict[OpenCall, bool] = {}
+        self.answered = trio.Event()
+        self._journal = journal
+        self._unpatched_at: float | None = None
+        self._began = trio.current_time()
+        self._wait = trio.CancelScope()
+        # Threads that were in our code at every pause since the unpatching. No other can be in a hook.
+        self._may_be_in_hook: set[int] | None = None
+
+    async def run(self) -> None:
+        """Returns when the process is clean or gone. `answered` is set long before, if need be."""
+        async with trio.open_nursery() as nursery:
+            nursery.start_soon(self._until_exit, nursery.cancel_scope)
+            while self.state != "detached":
+                await self._try()
+            nursery.cancel_scope.cancel()
+        self.reason = self.error = None
+        self.answered.set()
+
+    def try_again(self) -> None:
+        if self.state in ("draining", "resident") and self.answered.is_set():
+            self.answered, self._began = trio.Event(), trio.current_time()
+            self._wait.cancel()
+
+    async def _until_exit(self, scope: trio.CancelScope) -> None:
+        await self.process.wait_for_exit()
+        self.state = "exited"
+        scope.cancel()
+
+    async def _try(self) -> None:
+        self._wait = trio.CancelScope()
+        blockers: dict[OpenCall, bool] = {}
+        try:
+            await self._remove()
+            self.state = "detached"
+            return
+        except (_MustStay, SeccompRefused, NotAttachable, CallFailed) as obstacle:
+            self.state, self.reason = "resident", str(obstacle)
+        except _CallsOpen as open_calls:
+            self.state, self.reason, blockers = "draining", str(open_calls), open_calls.blockers
+        except (NotNow, Error, OSError) as obstacle:
+            self.state, self.reason = "draining", str(obstacle)
+            self.error = obstacle if isinstance(obstacle, Error) else NoSafeMoment(self.reason)
+        if self._unpatched_at is not None:
+            self.error = None
+        with self._wait:
+            await self._wait_for_a_change(blockers)
+
+    async def _wait_for_a_change(self, blockers: dict[OpenCall, bool]) -> None:
+        if self.state == "resident":
+            self.answered.set()
+            await trio.sleep_forever()
+        elapsed = self._answer_if_due()
+        if not blockers:
+            await trio.sleep(backoff(elapsed))
+            return
+        # A longjmp shows only in a pause, so look now and then even if nothing seems to change.
+        with trio.move_on_after(max(elapsed, _MIN_SECONDS_BETWEEN_LOOKS)), suppress(Error, OSError):
+            while await read_job(still_waiting, self.process, self._journal, blockers):
+                await trio.sleep(min(backoff(self._answer_if_due()), _MAX_POLL_SECONDS))
+
+    def _answer_if_due(self) -> float:
+        elapsed = trio.current_time() - self._began
+        if self._unpatched_at is None:
+            due = self._began + UNPATCH_SECONDS
+        else:
+            due = max(self._began, self._unpatched_at) + RETURN_SECONDS
+        if trio.current_time() >= due:
+            self.answered.set()
+        return elapsed
+
+    async def _remove(self) -> None:
+        try:
+            leftovers = await read_job(survey, self.process, self._journal)
+        except CHANGED:
+            raise NotNow("its threads keep changing") from None
+        if leftovers:
+            self.unreturned = leftovers.unreturned
+            if leftovers.slack not in self._journal.slacks:
+                self._journal.slacks += (leftovers.slack,)
+                await in_thread(self._journal.save)
+            try:
+                await self.pauser.run(lambda pause: self._undo(pause, leftovers))
+            finally:
+                if self._may_be_in_hook is not None and self._unpatched_at is None:
+                    self._unpatched_at = trio.current_time()
+        for loan in self._journal.loans:
+            loan.withdraw(self.process.pid)
+
+    def _undo(self, pause: Pause, leftovers: Leftovers) -> None:
+        """Runs on the worker's thread."""
+        journal, memory = self._journal, pause.memory
+        stacks = Stacks(pause, leftovers.maps)
+        regions = [region for region in leftovers.regions if region.is_present(memory, journal.token)]
+        stubs = [slack for slack in journal.slacks if slack.holds_stub(memory, journal.token)]
+        patches = journal.patches if journal.main_region in regions else ()
+        for patch in patches:
+            if not patch.for_unwinder:
+                patch.undo(memory)
+
+        inside = _threads_inside(pause, stacks, [part.span for part in regions] + [stub.span for stub in stubs])
+        self._may_be_in_hook = inside if self._may_be_in_hook is None else inside & self._may_be_in_hook
+        if journal.main_region in regions:
+            self._check_not_overwritten(pause, stacks)
+            self._check_no_open_calls(pause, stacks, leftovers)
+        if not self._may_be_in_hook:
+            for patch in patches:
+                patch.undo(memory)
+        if inside:
+            raise NotNow(f"thread {min(inside)} is in our code")
+        if not all(region.holds_only_ours(leftovers.maps, journal.token) for region in regions):
+            raise _MustStay("the job has mapped something of its own over a part of our region")
+
+        if regions or leftovers.descriptors:
+            planned = [region.unmap_call() for region in regions] + [Call("close", (n,)) for n in leftovers.descriptors]
+            with borrowed(pause, leftovers.slack, journal.token, planned) as thread:
+                unmap_interposer(pause, thread, journal.token, regions, leftovers.descriptors)
+        for stub in stubs:
+            memory.write(stub.address, stub.original)
+
+    def _check_not_overwritten(self, pause: Pause, stacks: Stacks) -> None:
+        for patch in self._journal.patches:
+            if patch.state(pause.memory) is PatchState.OVERWRITTEN and patch.library_is_loaded(stacks.fresh_maps()):
+                set_alive(pause.memory, self._journal.main_region, False)
+                raise _MustStay(
+                    f"something else has patched {patch.name} after us, and may still jump to our code, "
+                    "which now only passes calls on; detach again once that patch has gone"
+                )
+
+    def _check_no_open_calls(self, pause: Pause, stacks: Stacks, leftovers: Leftovers) -> None:
+        def on_coroutine(stack: bytes) -> bool:
+            return any(mark in stack for mark in leftovers.coroutine_marks)
+
+        table = read_open_calls(pause.memory, self._journal.main_region)
+        self.unreturned = {
+            call: leftovers.copies_stacks or may_return(call, pause, stacks, on_coroutine) for call in table.calls
+        }
+        blockers = {call: call.is_intact(pause.memory) for call, live in self.unreturned.items() if live}
+        if blockers:
+            call = next(iter(blockers))
+            name = self._journal.patches[call.hook].name if call.hook < len(self._journal.patches) else "a hook"
+            raise _CallsOpen(f"thread {call.thread} has not yet returned from {name}", blockers)
+        if leftovers.copies_stacks and table.forgotten:
+            raise NotNow("a greenlet may yet return from a hooked call")
+
+
+def _threads_inside(pause: Pause, stacks: Stacks, spans: list[range]) -> set[int]:
+    positions = [(tid, registers.pc) for tid, registers in pause.threads.items()]
+    return {tid for tid, pc in (*positions, *stacks.return_points()) if any(pc in span for span in spans)}

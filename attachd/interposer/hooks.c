@@ -1,0 +1,232 @@
+/* What a hook does before and after the real call. It never blocks, allocates or locks. */
+#include "region.h"
+#include "rings.h"
+#include "unwind.h"
+
+#define STEP_ASIDE (-1)
+#define OPEN_CALL_PROBES 16
+
+extern const char hook_return[] __attribute__((visibility("hidden")));
+
+/* Read afresh for every call, because the C library gives a dead thread's block to the next. */
+static inline uint32_t this_thread(void)
+{
+    if (CONFIG->tid_offset)
+        return *(const volatile uint32_t *)(thread_pointer() + CONFIG->tid_offset);
+    return (uint32_t)system_call(SYS_GETTID, 0, 0, 0, 0);
+}
+
+/* A vfork child shares all memory, its thread block too, so only the kernel can tell it from the job. */
+static inline bool in_vfork_child(const struct hook *hook, uint32_t thread)
+{
+    uint32_t *mark = &PRIVATE->vforking[thread % VFORK_MARKS];
+    uint32_t marked = LOAD(*mark);
+    if (!marked && !(hook->flags & CHECK_PID) && CONFIG->tid_offset)
+        return false;
+    if (system_call(SYS_GETPID, 0, 0, 0, 0) != CONFIG->pid)
+        return true;
+    if (marked == thread)
+        STORE(*mark, 0);
+    return false;
+}
+
+static inline long stack_bytes_to_forward(const struct hook *hook, const struct frame *frame)
+{
+    if (!(hook->flags & PROBE_STACK))
+        return hook->stack_bytes;
+    uint64_t first = (uint64_t)frame->stack_arguments;
+    uint64_t next_page = ((first - 1) | (PAGE_SIZE - 1)) + 1;
+    if (first + hook->stack_bytes <= next_page)
+        return hook->stack_bytes;
+    /* The kernel reads the mask before it rejects the invalid first argument, and changes nothing. */
+    enum { EFAULT = 14, EINVAL = 22 };
+    long verdict = system_call(SYS_RT_SIGPROCMASK, -1, (long)next_page, 0, 8);
+    if (verdict == -EFAULT)
+        return (long)(next_page - first) & -8;
+    return verdict == -EINVAL ? hook->stack_bytes : STEP_ASIDE;
+}
+
+static inline void clear_arguments(struct event *event)
+{
+    __builtin_memset(event->arguments, 0, sizeof event->arguments);
+}
+
+/* A new frame lies where an open call's did, so an exception or a longjmp must have left that one. */
+__attribute__((noinline, cold)) static void give_up(const struct open_call *call)
+{
+    ADD(PRIVATE->forgotten, 1);
+    if (!ALIVE || call->hook >= MAX_HOOKS || HOOKS[call->hook].kind != RECORD)
+        return;
+    uint32_t sequence;
+    struct event *event = reserve_event(call->thread, &sequence);
+    if (!event)
+        return;
+    event->start = call->start;
+    event->duration = 0;
+    event->result = 0;
+    event->site = call->site;
+    event->thread = call->thread;
+    event->hook = (uint16_t)call->hook;
+    event->flags = ABANDONED;
+    clear_arguments(event);
+    publish_event(event, sequence);
+}
+
+/* Enters the call in the table by which the daemon knows that a thread will return into our code. */
+__attribute__((always_inline)) static inline bool open_call(struct frame *frame, uint32_t thread)
+{
+    uint64_t first = (uint64_t)frame * 0x9e3779b97f4a7c15 >> 40;
+    frame->open = NULL;
+    for (unsigned step = 0; step < OPEN_CALL_PROBES; step++) {
+        struct open_call *call = &PRIVATE->open_calls[(first + step) % OPEN_CALLS];
+        uint64_t holder = 0;
+        if (!SWAP_IF(call->frame, &holder, (uint64_t)frame)) {
+            if (holder != (uint64_t)frame)
+                continue;
+            give_up(call);
+        }
+        call->return_address = frame->link.return_address;
+        call->thread_pointer = CONFIG->tid_offset ? thread_pointer() : 0;
+        call->site = frame->site;
+        call->thread = thread;
+        call->hook = (uint32_t)frame->hook;
+        frame->open = call;
+        call->start = frame->start = ticks();
+        return true;
+    }
+    return false;
+}
+
+static inline void close_call(struct frame *frame)
+{
+    struct open_call *call = frame->open;
+    if (!call)
+        return;
+    if (call->frame == (uint64_t)frame && call->start == frame->start) {
+        call->start = 0;
+        STORE(call->frame, 0);
+    } else {
+        ADD(PRIVATE->forgotten, -1); /* its stack had been copied away, as greenlets do */
+    }
+}
+
+/* Finds who called, and says whether that was the hooked library itself. */
+static inline bool is_internal_call(const struct hook *hook, struct frame *frame)
+{
+    frame->site = frame->link.return_address;
+    if (frame->site != (uint64_t)hook_return)
+        return frame->site >= hook->library_start && frame->site < hook->library_end;
+    /* Another hooked function has jumped here as its last act. */
+    const struct frame *outer = (const struct frame *)(frame->link.caller_rbp - FRAME_SIZE);
+    frame->site = outer->site;
+    return hook->library_start && HOOKS[outer->hook].library_start == hook->library_start;
+}
+
+static inline long begin_recorded_call(const struct hook *hook, struct frame *frame)
+{
+    if (!ALIVE || !LOAD(SHARED->recording) || is_internal_call(hook, frame))
+        return STEP_ASIDE;
+    uint32_t thread = this_thread();
+    if (in_vfork_child(hook, thread))
+        return STEP_ASIDE;
+    long stack_bytes = stack_bytes_to_forward(hook, frame);
+    if (stack_bytes != STEP_ASIDE && open_call(frame, thread))
+        return stack_bytes;
+    count_drop(thread);
+    return STEP_ASIDE;
+}
+
+__attribute__((noinline)) static long begin_support_call(const struct hook *hook, struct frame *frame)
+{
+    if (hook->kind == FIND_OBJECT) {
+        answer_find_object(frame);
+    } else if (hook->kind == MARK_VFORK && ALIVE) {
+        uint32_t thread = this_thread();
+        STORE(PRIVATE->vforking[thread % VFORK_MARKS], thread);
+    } else if (hook->kind == ITERATE_PHDR && is_looking_for_us(frame)) {
+        frame->site = frame->link.return_address;
+        open_call(frame, 0); /* if the table is full, the call that is being unwound keeps us mapped */
+        return 0;
+    }
+    return STEP_ASIDE;
+}
+
+long call_begins(struct frame *frame)
+{
+    const struct hook *hook = &HOOKS[frame->hook];
+    frame->target = hook->trampoline;
+    return hook->kind == RECORD ? begin_recorded_call(hook, frame) : begin_support_call(hook, frame);
+}
+
+/* From the caller's own stack, because the callee may have changed the copy that it was given. */
+static inline uint64_t argument(const struct frame *frame, unsigned position)
+{
+    return position < 6 ? frame->registers[position] : frame->stack_arguments[position - 6];
+}
+
+static inline uint64_t captured_value(const struct capture *capture, const struct frame *frame, int64_t result)
+{
+    uint64_t value = argument(frame, capture->source);
+    if (capture->op == VALUE)
+        return capture->source_size == 4 ? (uint32_t)value : value;
+    if (result != 0 || value == 0)
+        return 0;
+    if (capture->op == READ) {
+        value += capture->member;
+        return capture->source_size == 4 ? *(const uint32_t *)value : *(const uint64_t *)value;
+    }
+    uint64_t sum = 0;
+    for (uint64_t index = argument(frame, capture->length_source); index--;)
+        sum += ((const uint64_t *)value)[index];
+    return sum;
+}
+
+static inline void record_call(const struct hook *hook, const struct frame *frame, int64_t result, uint64_t end)
+{
+    uint32_t thread = this_thread(), sequence;
+    struct event *event = reserve_event(thread, &sequence);
+    if (!event)
+        return;
+    event->start = frame->start;
+    event->duration = end > frame->start ? end - frame->start : 0;
+    event->result = result;
+    event->site = frame->site;
+    event->thread = thread;
+    event->hook = (uint16_t)frame->hook;
+    event->flags = 0;
+    clear_arguments(event);
+    for (const struct capture *capture = hook->captures; capture < hook->captures + hook->capture_count; capture++) {
+        uint64_t value = captured_value(capture, frame, result);
+        uint8_t *place = event->arguments + capture->offset;
+        if (capture->size == 8)
+            __builtin_memcpy(place, &value, 8);
+        else if (capture->size == 4)
+            __builtin_memcpy(place, &value, 4);
+        else
+            __builtin_memcpy(place, &value, 2);
+    }
+    publish_event(event, sequence);
+}
+
+__attribute__((noinline)) static void end_support_call(const struct frame *frame, int64_t *result)
+{
+    if ((int)*result == 0)
+        *result = show_our_object(frame);
+}
+
+void call_ends(struct frame *frame, int64_t *result)
+{
+    uint64_t end = ticks();
+    const struct hook *hook = &HOOKS[frame->hook];
+    if (hook->kind != RECORD)
+        end_support_call(frame, result);
+    else if (ALIVE) /* the call may have been a fork */
+        record_call(hook, frame, hook->flags & RESULT_IS_INT ? (int32_t)*result : *result, end);
+    close_call(frame);
+}
+
+/* For the daemon, which sets this clock against the kernel's. */
+__attribute__((visibility("protected"))) uint64_t read_ticks(void)
+{
+    return ticks();
+}

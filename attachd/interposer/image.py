@@ -1,0 +1,37 @@
+"""The compiled interposer, laid out as it will lie in a job."""
+
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from attachd.interposer import layout
+from attachd.process.elf import PT_GNU_EH_FRAME, PT_LOAD, LoadedElf
+from attachd.protocol.errors import InternalError
+
+LIBRARY = Path(__file__).with_name("interposer.so")
+
+
+class Image(NamedTuple):
+    code: bytes
+    entry: int
+    eh_frame_header: int
+
+    def config(self, base: int, token: bytes, pid: int, tid_offset: int) -> bytes:
+        link_map = (base, base + layout.CONFIG_OFFSET, 0, 0, 0)  # its name is the token
+        return layout.CONFIG.pack(token, pid, tid_offset, self.eh_frame_header, len(self.code), *link_map)
+
+
+@cache
+def load_image() -> Image:
+    try:
+        file = LIBRARY.read_bytes()
+    except OSError as error:
+        raise InternalError(f"{LIBRARY}: {error.strerror}; reinstall attachd") from None
+    linked = LoadedElf(lambda offset, size: file[offset : offset + size], 0)
+    code = bytearray(linked.end)
+    for segment in linked.of_type(PT_LOAD):
+        code[segment.address : segment.address + segment.file_size] = file[segment.offset :][: segment.file_size]
+    entry = LoadedElf(lambda address, size: bytes(code[address : address + size]), 0).exported(b"hook_entry")
+    if entry is None or len(code) > layout.CONFIG_OFFSET:
+        raise InternalError(f"{LIBRARY} does not belong to this version; reinstall attachd")
+    return Image(bytes(code), entry.address, linked.of_type(PT_GNU_EH_FRAME)[0].address)

@@ -1,0 +1,130 @@
+/* What the interposer and the daemon share. layout.py mirrors it, and a test holds the two together.
+ *
+ * One region of the job's address space, all from one memfd but for the `alive` page:
+ *
+ *   0               code         private r-x   this ELF object
+ *   CONFIG_OFFSET   config       private r-x   struct config, then struct hook[]
+ *   PRIVATE_OFFSET  open calls   private rw-   a fork gets its own copy, as it does of the stacks
+ *   ALIVE_OFFSET    alive        anonymous     wiped in a fork, which thereby stops recording
+ *   SHARED_OFFSET   rings        shared  rw-   struct shared, then the events
+ *
+ * The job can overwrite whatever is writable, so no index or pointer is taken from there unchecked.
+ */
+#pragma once
+
+#define LAYOUT_VERSION 1
+
+#define CONFIG_OFFSET 0x8000
+#define HOOKS_OFFSET 0x8100
+#define PRIVATE_OFFSET 0x30000
+#define ALIVE_OFFSET 0xb4000
+#define SHARED_OFFSET 0xb5000
+#define EVENTS_OFFSET 0xb6000
+#define REGION_SIZE 0x14b6000
+
+#define MAX_HOOKS 1024
+#define MAX_CAPTURES 12
+#define OPEN_CALLS 8192
+#define VFORK_MARKS 2048
+#define RING_COUNT 16
+#define RING_EVENTS 16384
+
+/* With the saved rbp and the return address this makes 128, so stack arguments keep their alignment. */
+#define FRAME_SIZE 112
+#define FRAME_TARGET 72
+
+#ifndef __ASSEMBLER__
+#include <stdint.h>
+
+enum hook_kind { RECORD, FIND_OBJECT, ITERATE_PHDR, MARK_VFORK };
+
+enum hook_flag {
+    RESULT_IS_INT = 1, /* only eax is defined */
+    PROBE_STACK = 2,   /* stack_bytes is a limit, and may reach past the end of the stack */
+    CHECK_PID = 4,     /* the C library calls this function from its own vfork children */
+};
+
+/* READ and SUM follow a pointer, and so wait until the call has returned 0. */
+enum capture_op { VALUE, READ, SUM };
+
+enum event_flag { ABANDONED = 2 };
+
+struct capture {
+    uint8_t op;
+    uint8_t source;        /* which argument */
+    uint8_t source_size;   /* in bytes: of the argument, or of what READ finds behind it */
+    uint8_t length_source; /* SUM: the argument that holds the array's length */
+    uint8_t offset;        /* where it goes in event.arguments */
+    uint8_t size;
+    uint16_t member;       /* READ: the distance from the pointer */
+};
+
+struct hook {
+    uint64_t trampoline;
+    uint64_t library_start, library_end; /* calls from here are the library's own, and not recorded */
+    uint16_t stack_bytes;
+    uint8_t kind, flags, capture_count, unused[3];
+    struct capture captures[MAX_CAPTURES];
+};
+
+struct config {
+    char token[32];      /* the memfd's name: how a daemon knows the region for its own */
+    uint32_t pid;        /* in the job's PID namespace */
+    uint32_t tid_offset; /* of the thread id from the thread pointer; 0 to ask the kernel */
+    uint64_t eh_frame_header;
+    uint64_t code_size;
+    uint64_t link_map[5]; /* the public part of a struct link_map, for whoever asks _dl_find_object */
+};
+
+/* A hook's stack frame. It ends where rbp points. */
+struct frame {
+    uint64_t registers[9]; /* rdi rsi rdx rcx r8 r9 rax r10 r11 */
+    uint64_t target;
+    uint64_t site;
+    struct open_call *open;
+    uint64_t start;
+    uint64_t hook;
+    struct frame_link { uint64_t caller_rbp, return_address; } link;
+    uint64_t stack_arguments[];
+};
+
+/* A call that has begun and not returned, found by the address of its frame. */
+struct open_call {
+    uint64_t frame; /* 0 while the entry is free */
+    uint64_t start;
+    uint64_t return_address;
+    uint64_t thread_pointer;
+    uint64_t site;
+    uint32_t thread;
+    uint32_t hook;
+    uint64_t unused[2];
+};
+
+struct private {
+    struct open_call open_calls[OPEN_CALLS];
+    int64_t forgotten; /* entries given up as abandoned, less those whose call returned after all */
+    uint32_t vforking[VFORK_MARKS]; /* thread ids, each at its own remainder */
+};
+
+struct event {
+    uint64_t start, duration; /* in ticks; the drain makes them nanoseconds */
+    int64_t result;
+    uint64_t site;
+    uint32_t thread;
+    uint16_t hook, flags;
+    uint8_t arguments[36];
+    uint32_t sequence; /* the event's position in its ring, plus one; written last */
+};
+
+/* Many threads write, the daemon reads. The two ends lie on different cache lines. */
+struct ring {
+    uint64_t head, dropped, unused_by_job[6];
+    uint64_t tail, unused_by_daemon[7];
+};
+
+struct shared {
+    char token[32];
+    uint64_t recording, unused[11];
+    struct ring rings[RING_COUNT];
+};
+#endif

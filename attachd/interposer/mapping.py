@@ -1,0 +1,113 @@
+"""Maps the interposer into a paused job, and unmaps it, by system calls alone."""
+
+import fcntl
+import mmap
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from attachd.interposer import layout, memfd
+from attachd.process.maps import PAGE, Maps
+from attachd.process.memory import Memory
+from attachd.tracer.pause import NotNow, Pause
+from attachd.tracer.remote import BorrowedThread
+from attachd.tracer.seccomp import Call
+
+_MAP_FIXED, _MAP_FIXED_NOREPLACE, _MADV_WIPEONFORK = 0x10, 0x100000, 18
+_RW, _RX = mmap.PROT_READ | mmap.PROT_WRITE, mmap.PROT_READ | mmap.PROT_EXEC
+
+# What hooks themselves call.
+HOOK_CALLS = (Call("getpid"), Call("gettid"), Call("rt_sigprocmask", (-1, PAGE, 0, 8)))
+
+
+@dataclass(frozen=True)
+class Region:
+    """A part of the memfd in the job: the main region, at offset 0, or an island of trampolines."""
+
+    start: int
+    size: int
+    offset: int
+
+    @property
+    def span(self) -> range:
+        return range(self.start, self.start + self.size)
+
+    def is_present(self, memory: Memory, token: bytes) -> bool:
+        return memory.holds(self.start + (0 if self.offset else layout.CONFIG_OFFSET), token)
+
+    def holds_only_ours(self, maps: Maps, token: bytes) -> bool:
+        return all(
+            mapping.path == memfd.path_of(token) or mapping.start == self.start + layout.ALIVE_OFFSET
+            for mapping in maps.overlapping(self.start, self.span.stop)
+        )
+
+    def map_calls(self, fd: int) -> Iterator[Call]:
+        if self.offset:
+            yield Call("mmap", (self.start, self.size, _RX, mmap.MAP_PRIVATE | _MAP_FIXED_NOREPLACE, fd, self.offset))
+            return
+        # First the whole, where nothing else is; only then is it safe to replace parts.
+        yield Call("mmap", (self.start, self.size, _RW, mmap.MAP_SHARED | _MAP_FIXED_NOREPLACE, fd, 0))
+        private, alive = layout.PRIVATE_OFFSET, layout.ALIVE_OFFSET
+        fixed = mmap.MAP_PRIVATE | _MAP_FIXED
+        yield Call("mmap", (self.start, private, _RX, fixed, fd, 0))
+        yield Call("mmap", (self.start + private, alive - private, _RW, fixed, fd, private))
+        yield Call("mmap", (self.start + alive, PAGE, _RW, fixed | mmap.MAP_ANONYMOUS, -1, 0))
+        yield Call("madvise", (self.start + alive, PAGE, _MADV_WIPEONFORK))
+
+    def unmap_call(self) -> Call:
+        return Call("munmap", (self.start, self.size))
+
+
+def planned_calls(regions: tuple[Region, ...], name_address: int, fd: int) -> list[Call]:
+    """All that mapping and unmapping will ask of seccomp: we do not go in unless we can come out."""
+    return [
+        Call("memfd_create", (name_address, memfd.creation_flags())),
+        *(call for region in regions for call in (*region.map_calls(fd), region.unmap_call())),
+        Call("fcntl", (fd, fcntl.F_DUPFD_CLOEXEC, fd)),
+        Call("close", (fd,)),
+    ]
+
+
+def map_interposer(
+    pause: Pause,
+    thread: BorrowedThread,
+    token: bytes,
+    regions: tuple[Region, ...],
+    contents: dict[int, bytes],
+    keep_at: int | None,
+) -> int:
+    """Returns the daemon's descriptor for the memfd. `contents` are by offset in it."""
+    in_job = thread.call(Call("memfd_create", (thread.stub.address, memfd.creation_flags())))
+    ours = memfd.take(pause.process, pause.process.thread_dir(thread.tid), in_job, token)
+    try:
+        os.ftruncate(ours, sum(region.size for region in regions))
+        for offset, data in contents.items():
+            os.pwrite(ours, data, offset)
+        fcntl.fcntl(ours, fcntl.F_ADD_SEALS, memfd.SEALS)
+        for region in regions:
+            for call in region.map_calls(in_job):
+                thread.call(call)
+        if keep_at is not None and keep_at > in_job:
+            thread.call(Call("fcntl", (in_job, fcntl.F_DUPFD_CLOEXEC, keep_at)))
+        if keep_at is None or keep_at > in_job:
+            thread.call(Call("close", (in_job,)))
+        if not all(region.is_present(pause.memory, token) for region in regions):
+            raise NotNow("its mappings are changing")
+    except BaseException:
+        os.close(ours)
+        raise
+    return ours
+
+
+def unmap_interposer(
+    pause: Pause, thread: BorrowedThread, token: bytes, regions: list[Region], descriptors: list[int]
+) -> None:
+    for number in descriptors:
+        if memfd.is_ours(pause.process.thread_dir(thread.tid), number, token):
+            thread.call(Call("close", (number,)))
+    for region in reversed(regions):  # the main region last: it is how a later daemon finds the rest
+        thread.call(region.unmap_call())
+
+
+def set_alive(memory: Memory, main: Region, alive: bool) -> None:
+    memory.write(main.start + layout.ALIVE_OFFSET, bytes([alive]))

@@ -1,0 +1,82 @@
+"""The memfd behind our mappings: the job creates it, and the daemon takes a descriptor from the job."""
+
+import ctypes
+import fcntl
+import os
+import stat
+from contextlib import suppress
+from functools import cache
+
+from attachd.process.handle import Process
+from attachd.tracer.x86_64 import SYSCALL_NUMBERS
+
+SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+_MFD_NOEXEC_SEAL = 8
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+@cache
+def creation_flags() -> int:
+    """NOEXEC_SEAL, which some sites demand, forbids only execve(); kernels before 6.3 reject it."""
+    flags = os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING
+    with suppress(OSError):
+        os.close(os.memfd_create("attachd", flags | _MFD_NOEXEC_SEAL))
+        flags |= _MFD_NOEXEC_SEAL
+    return flags
+
+
+def path_of(token: bytes) -> bytes:
+    """As /proc shows it."""
+    return b"/memfd:" + token + b" (deleted)"
+
+
+def is_ours(directory: str, number: int, token: bytes) -> bool:
+    try:
+        return os.readlink(f"{directory}/fd/{number}".encode()) == path_of(token)
+    except FileNotFoundError:
+        return False
+
+
+def open_descriptors(directory: str) -> set[int]:
+    return {int(name) for name in os.listdir(f"{directory}/fd")}
+
+
+def our_descriptors(directory: str, token: bytes) -> list[int]:
+    """The job may have closed or moved the one that we left with it."""
+    return [number for number in open_descriptors(directory) if is_ours(directory, number, token)]
+
+
+def take(process: Process, directory: str, number: int, token: bytes) -> int:
+    """A descriptor of our own for the job's descriptor `number`, which must be our memfd."""
+    arguments = (SYSCALL_NUMBERS["pidfd_getfd"], process.pidfd.fileno(), number, 0)
+    fd: int = _libc.syscall(*map(ctypes.c_long, arguments))
+    if fd >= 0:
+        if _is_our_memfd(fd, token):
+            return fd
+        os.close(fd)
+    # pidfd_getfd sees only the main thread's descriptors, and Docker forbids it by default.
+    # O_PATH pins the file without opening it, so nothing happens before it is known to be ours.
+    handle = os.open(f"{directory}/fd/{number}", os.O_PATH)
+    try:
+        if not _is_our_memfd(handle, token):
+            raise FileNotFoundError(f"descriptor {number} is no longer ours")
+        return os.open(f"/proc/self/fd/{handle}", os.O_RDWR)
+    finally:
+        os.close(handle)
+
+
+def is_sealed(fd: int, size: int) -> bool:
+    return fcntl.fcntl(fd, fcntl.F_GET_SEALS) & SEALS == SEALS and os.fstat(fd).st_size >= size
+
+
+@cache
+def _memfd_device() -> int:
+    with open(os.memfd_create("attachd", creation_flags()), "rb") as sample:
+        return os.fstat(sample.fileno()).st_dev
+
+
+def _is_our_memfd(fd: int, token: bytes) -> bool:
+    if not is_ours("/proc/self", fd, token):
+        return False
+    found = os.fstat(fd)
+    return stat.S_ISREG(found.st_mode) and found.st_dev == _memfd_device()

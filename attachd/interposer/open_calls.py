@@ -1,0 +1,84 @@
+"""The table of calls that have begun and not returned, and which of them still can.
+
+An exception, a longjmp or a thread's end leaves a call in the table for ever. A call is given up only
+on evidence; in doubt it counts as live, and we stay mapped.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from attachd.interposer import layout
+from attachd.interposer.mapping import Region
+from attachd.process.maps import Mapping, Maps
+from attachd.process.memory import Memory
+from attachd.tracer.pause import Pause
+from attachd.tracer.stacks import Stacks
+
+_TABLE_BYTES = layout.OPEN_CALLS * layout.OPEN_CALL.itemsize
+
+
+class OpenCall(NamedTuple):
+    frame: int
+    start: int
+    return_address: int
+    thread_pointer: int
+    site: int
+    thread: int
+    hook: int
+
+    def is_intact(self, memory: Memory) -> bool:
+        """Whether its frame is still on the stack. Once overwritten, it cannot be returned into."""
+        raw = memory.peek(self.frame + layout.FRAME_TAIL_OFFSET, layout.FRAME_TAIL.size)
+        if len(raw) < layout.FRAME_TAIL.size:
+            return False
+        start, hook, _, return_address = layout.FRAME_TAIL.unpack(raw)
+        return bool((start, hook, return_address) == (self.start, self.hook, self.return_address))
+
+
+class OpenCalls(NamedTuple):
+    calls: list[OpenCall]
+    forgotten: int
+
+
+def read_open_calls(memory: Memory, main: Region) -> OpenCalls:
+    raw = memory.read(main.start + layout.PRIVATE_OFFSET, _TABLE_BYTES + 8)
+    table = np.frombuffer(raw, layout.OPEN_CALL, layout.OPEN_CALLS)
+    taken = table[table["frame"] != 0][list(OpenCall._fields)]
+    return OpenCalls([OpenCall(*entry) for entry in taken.tolist()], int.from_bytes(raw[-8:], "little", signed=True))
+
+
+def may_return(call: OpenCall, pause: Pause, stacks: Stacks, on_coroutine: Callable[[bytes], bool]) -> bool:
+    """`on_coroutine` says whether a piece of stack holds the first frame of a coroutine."""
+    if not call.is_intact(pause.memory):
+        return False
+    stack = _own_stack(stacks.fresh_maps(), call)
+    if stack is None:
+        return True  # a coroutine's, which any thread may resume
+    owners = [tid for tid, registers in pause.threads.items() if registers.thread_pointer == call.thread_pointer]
+    return any(not _has_left(call, tid, stack, pause, stacks, on_coroutine) for tid in owners)
+
+
+def _own_stack(maps: Maps, call: OpenCall) -> Mapping | None:
+    """The stack that the calling thread was born with, if the frame is on it."""
+    stack = maps.at(call.frame)
+    if stack is None or not call.thread_pointer:
+        return None
+    guard = maps.at(stack.start - 1)
+    is_pthread_stack = call.frame < call.thread_pointer < stack.end and guard and guard.permissions == "---p"
+    return stack if is_pthread_stack or stack.path == b"[stack]" else None
+
+
+def _has_left(
+    call: OpenCall, tid: int, stack: Mapping, pause: Pause, stacks: Stacks, on_coroutine: Callable[[bytes], bool]
+) -> bool:
+    # A thread that is above the frame has left it, unless it is on a second stack that was carved out
+    # of the first: a signal's or a coroutine's.
+    sp = pause.threads[tid].sp
+    positions = [sp, *(frame.sp for frame in stacks.interrupted(tid))]
+    return (
+        call.frame < sp < stack.end
+        and not any(stack.start <= position <= call.frame for position in positions)
+        and not on_coroutine(stacks.in_use(tid, sp))
+    )

@@ -1,0 +1,52 @@
+"""Chooses addresses for our mappings beforehand, so that the journal can name them before they exist."""
+
+import random
+import resource
+from itertools import pairwise
+
+from attachd.process import procfs
+from attachd.process.maps import PAGE, page_down, page_up
+from attachd.process.modules import ProcessView
+from attachd.protocol.errors import OutOfResources
+
+ANYWHERE = range(1 << 40, 1 << 47)
+
+_LOWEST, _HIGHEST = 1 << 20, (1 << 47) - PAGE
+_MIN_STACK_ROOM, _MAX_STACK_ROOM = 128 << 20, 1 << 40
+_HEAP_ROOM = 1 << 40
+
+
+class Placer:
+    def __init__(self, taken: list[range]) -> None:
+        self._taken = taken
+
+    @classmethod
+    def around(cls, view: ProcessView) -> "Placer":
+        """Keeps clear of the mappings, and of the room into which the stack and the heap will grow."""
+        taken = [range(mapping.start, mapping.end) for mapping in view.maps]
+        stat = procfs.read_stat(view.directory)
+        limit = procfs.read_limits(view.directory)[resource.RLIMIT_STACK].soft
+        room = _MAX_STACK_ROOM if limit is None else min(limit + _MIN_STACK_ROOM, _MAX_STACK_ROOM)
+        taken.append(range(stat.stack_start - room, stat.stack_start))
+        # The heap cannot grow past a mapping, so it needs no room beyond the next one.
+        above_heap = (m.start for m in view.maps if m.start > stat.heap_start and m.path != b"[heap]")
+        taken.append(range(stat.heap_start, min(stat.heap_start + _HEAP_ROOM, next(above_heap, _HIGHEST))))
+        return cls(taken)
+
+    def place(self, size: int, within: range) -> int:
+        """A random spot in the widest gap: far from where the job will map next, or has just unmapped."""
+        low, high = page_up(max(within.start, _LOWEST)), page_down(min(within.stop, _HIGHEST))
+        widest = max(self._gaps(low, high), key=len, default=range(0))
+        spare = len(widest) - size
+        if spare < 0:
+            raise OutOfResources("its address space has no gap for our code near the functions to hook")
+        address = widest.start + page_down(random.randint(spare // 4, spare // 2))
+        self._taken.append(range(address, address + size))
+        return address
+
+    def _gaps(self, low: int, high: int) -> list[range]:
+        edges = [low]
+        for span in sorted(self._taken, key=lambda span: span.start):
+            if span.start < high and span.stop > edges[-1]:
+                edges += [max(page_down(span.start), edges[-1]), page_up(span.stop)]
+        return [range(start, end) for start, end in list(pairwise([*edges, high]))[::2]]

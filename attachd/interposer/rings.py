@@ -1,0 +1,86 @@
+"""The daemon's end of the rings. The job can write anything here, so every number is checked."""
+
+import mmap
+import time
+
+import numpy as np
+
+from attachd.interposer import layout
+from attachd.interposer.layout import RING_COUNT, RING_EVENT, RING_EVENTS, SEQUENCE
+from attachd.recording.events import Events
+
+# How long a reserved event may stay unwritten, with later ones behind it, before it counts as dropped.
+_STALL_SECONDS = 1.0
+_MAX_PLAUSIBLE_COUNT = 1 << 56
+
+
+class RingsDamaged(Exception):
+    pass
+
+
+class Rings:
+    def __init__(self, memfd: int, token: bytes) -> None:
+        """The memfd must be sealed against shrinking, or the job could make our reads fault."""
+        shared = mmap.mmap(memfd, layout.REGION_SIZE - layout.SHARED_OFFSET, offset=layout.SHARED_OFFSET)
+        self._token = token
+        self._header = np.frombuffer(shared, layout.SHARED, 1)
+        self._controls = self._header["rings"][0]
+        start = layout.EVENTS_OFFSET - layout.SHARED_OFFSET
+        self._slots = np.frombuffer(shared, RING_EVENT, offset=start).reshape(RING_COUNT, RING_EVENTS)
+        self._tails: list[int] = self._controls["tail"].tolist()
+        self._stalled_since: dict[int, float] = {}
+
+    @property
+    def recording(self) -> bool:
+        """From when all was in place until a detach began."""
+        return bool(self._header["recording"][0] == 1)
+
+    def start(self) -> None:
+        self._header["token"] = self._token
+        self._header["recording"] = 1
+
+    def stop(self) -> None:
+        """New calls pass straight through from now on."""
+        self._header["recording"] = 0
+
+    def attempted(self) -> int:
+        """The events that were drained, skipped or turned away. Those that no file holds were dropped."""
+        attempted = sum(self._tails) + sum(self._controls["dropped"].tolist())
+        if attempted > _MAX_PLAUSIBLE_COUNT:
+            raise RingsDamaged
+        return int(attempted)
+
+    def drain(self, *, last: bool = False) -> list[Events]:
+        """Copies out the finished events, and frees their slots."""
+        if self._header["token"][0] != self._token or self._controls["tail"].tolist() != self._tails:
+            raise RingsDamaged
+        batches = []
+        for ring, head in enumerate(self._controls["head"].tolist()):
+            if not 0 <= head - self._tails[ring] <= RING_EVENTS or head > _MAX_PLAUSIBLE_COUNT:
+                raise RingsDamaged
+            while self._tails[ring] < head and (batch := self._take(ring, head, last)) is not None:
+                batches.append(batch)
+        return batches
+
+    def _take(self, ring: int, head: int, last: bool) -> Events | None:
+        tail = self._tails[ring]
+        slots = self._slots[ring, tail % RING_EVENTS :][: head - tail]
+        # The sequence numbers are read before the rest, as they were written after it.
+        written = slots[SEQUENCE] == np.arange(tail + 1, tail + 1 + len(slots)).astype(np.uint32)
+        count = len(slots) if written.all() else int(written.argmin())
+        if count:
+            batch = slots[:count].view(np.uint8).copy().view(RING_EVENT)
+            batch[SEQUENCE] = 0
+        elif last or (head > tail + 1 and self._has_stalled(ring)):
+            count = int(written.argmax()) or len(slots)
+            batch = slots[:0].copy()
+        else:
+            return None
+        self._stalled_since.pop(ring, None)
+        self._controls["tail"][ring] = self._tails[ring] = tail + count
+        return batch
+
+    def _has_stalled(self, ring: int) -> bool:
+        """A writer may never finish: its signal handler can jump away."""
+        now = time.monotonic()
+        return now - self._stalled_since.setdefault(ring, now) > _STALL_SECONDS

@@ -1,0 +1,1 @@
+"""Inline patches, the relocation behind them, and the journal that undoes them."""

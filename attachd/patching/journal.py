@@ -1,0 +1,98 @@
+"""Every change that we are about to make to a job, written down first, so that any daemon can undo it.
+
+The journal says where to look. Each step of an undo then checks that what it finds there is ours.
+"""
+
+import json
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from attachd.interposer.limits import Loan
+from attachd.interposer.mapping import Region
+from attachd.patching.inline import Patch
+from attachd.protocol.errors import CannotWrite
+from attachd.protocol.framing import Json
+from attachd.tracer.slack import Slack
+
+VERSION = 1
+TOKEN_PREFIX = "attachd-"
+
+
+class BadJournal(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Identity:
+    """Tells a process from a later one with its PID."""
+
+    pid: int
+    name: str
+    start_ticks: int
+    boot_id: str
+    stack_start: int
+
+
+@dataclass
+class Journal:
+    path: Path
+    id: str  # the recording's too
+    owner: int
+    process: Identity
+    attached_ticks: int  # forks that are older cannot have inherited anything
+    layout_version: int
+    trust_seccomp: bool
+    ends_at: float | None  # on CLOCK_MONOTONIC
+    ends_with_client: bool
+    probes: Json
+    slacks: tuple[Slack, ...]
+    regions: tuple[Region, ...]
+    patches: tuple[Patch, ...]
+    loans: tuple[Loan, ...]
+
+    @property
+    def token(self) -> bytes:
+        return token_for(self.id)
+
+    @property
+    def main_region(self) -> Region:
+        return self.regions[0]
+
+    def save(self) -> None:
+        # No fsync: the page cache outlives a daemon, and no job outlives the machine.
+        fields = {"version": VERSION, **vars(self)}
+        partial = fields.pop("path").with_suffix(".partial")
+        try:
+            partial.write_text(json.dumps(fields, default=lambda o: o.hex() if isinstance(o, bytes) else vars(o)))
+            partial.replace(self.path)
+        except OSError as error:
+            with suppress(OSError):
+                partial.unlink()
+            raise CannotWrite(f"cannot write {self.path}: {error.strerror}; make room there") from None
+
+    def discard(self) -> None:
+        self.path.unlink(missing_ok=True)
+
+    @classmethod
+    def load(cls, path: Path) -> "Journal":
+        try:
+            fields = json.loads(path.read_bytes())
+            if (version := fields.pop("version")) != VERSION:
+                raise BadJournal(f"{path} has version {version!r}, and this daemon reads {VERSION}; upgrade it")
+            fields["process"] = Identity(**fields["process"])
+            fields["slacks"] = tuple(Slack(**_unhex(s, "original", "module_identity")) for s in fields["slacks"])
+            fields["regions"] = tuple(Region(**region) for region in fields["regions"])
+            fields["patches"] = tuple(Patch(**_unhex(patch, "original", "jump")) for patch in fields["patches"])
+            fields["loans"] = tuple(Loan(**loan) for loan in fields["loans"])
+            return cls(path, **fields)
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            raise BadJournal(f"{path} cannot be read ({error}); remove it once its job has ended") from None
+
+
+def token_for(attachment_id: str) -> bytes:
+    return (TOKEN_PREFIX + attachment_id).encode()
+
+
+def _unhex(fields: Json, *keys: str) -> Json:
+    return fields | {key: bytes.fromhex(fields[key]) for key in keys}

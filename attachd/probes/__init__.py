@@ -1,0 +1,14 @@
+"""One file a probe: which functions, which arguments, and what they mean."""
+
+from attachd.probes import cuda, gpu_mem, mem
+from attachd.probes.declare import Probe
+from attachd.protocol.errors import UnknownProbe
+
+PROBES = {probe.name: probe for probe in (cuda.PROBE, gpu_mem.PROBE, mem.PROBE)}
+
+
+def named(names: list[str]) -> list[Probe]:
+    for name in names:
+        if name not in PROBES:
+            raise UnknownProbe(f"there is no probe {name!r}; choose from {', '.join(PROBES)}")
+    return [probe for name, probe in PROBES.items() if name in names]

@@ -1,0 +1,241 @@
+"""Just enough ELF to find a function: headers, the dynamic hash tables and `.symtab`.
+
+A general parser walks every symbol and takes thousands of times longer than a hash look-up.
+Every count and size here comes from the job, so each is capped.
+"""
+
+import struct
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+# Returns exactly `size` bytes from an address or file offset, or raises OSError.
+Read = Callable[[int, int], bytes]
+
+MAGIC = b"\x7fELF"
+EM_X86_64 = 62
+PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_GNU_EH_FRAME = 1, 2, 3, 4, 0x6474E550
+PF_X = 1
+STT_FUNC, STT_GNU_IFUNC = 2, 10
+DT_HASH, DT_STRTAB, DT_SYMTAB, DT_SONAME, DT_DEBUG = 4, 5, 6, 14, 21
+DT_GNU_HASH, DT_VERSYM = 0x6FFFFEF5, 0x6FFFFFF0
+
+_SHT_SYMTAB = 2
+_NT_GNU_BUILD_ID = 3
+_VERSYM_HIDDEN = 0x8000
+_MAX_SEGMENTS = 256
+_MAX_CHAIN = 10_000
+_MAX_TABLE_BYTES = 512 * 1024 * 1024
+
+_HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
+_SEGMENT = struct.Struct("<IIQQQQQQ")
+_SECTION = struct.Struct("<IIQQQQIIQQ")
+_SYMBOL = struct.Struct("<IBBHQQ")
+
+
+class BadElf(Exception):
+    pass
+
+
+class Header(NamedTuple):
+    ident: bytes
+    type: int
+    machine: int
+    version: int
+    entry: int
+    segments_offset: int
+    sections_offset: int
+    flags: int
+    header_size: int
+    segment_size: int
+    segment_count: int
+    section_size: int
+    section_count: int
+    section_names: int
+
+    @classmethod
+    def read(cls, read: Read, start: int) -> "Header":
+        header = cls._make(_HEADER.unpack(read(start, _HEADER.size)))
+        if not header.ident.startswith(MAGIC + b"\2\1") or header.machine != EM_X86_64:
+            raise BadElf("not an x86-64 ELF file")
+        if header.segment_size != _SEGMENT.size or header.segment_count > _MAX_SEGMENTS:
+            raise BadElf("malformed program headers")
+        return header
+
+
+class Segment(NamedTuple):
+    type: int
+    flags: int
+    offset: int
+    address: int
+    physical_address: int
+    file_size: int
+    size: int
+    alignment: int
+
+    @property
+    def end(self) -> int:
+        return self.address + self.size
+
+
+class Symbol(NamedTuple):
+    address: int
+    size: int
+    type: int
+
+
+class LoadedElf:
+    """An ELF object as it lies in memory. Addresses in and out are the process's own."""
+
+    def __init__(self, read: Read, start: int) -> None:
+        self._read = read
+        self.start = start
+        self.header = Header.read(read, start)
+        table = read(start + self.header.segments_offset, self.header.segment_count * _SEGMENT.size)
+        linked = [Segment._make(fields) for fields in _SEGMENT.iter_unpack(table)]
+        first = next((segment for segment in linked if segment.type == PT_LOAD), None)
+        if first is None:
+            raise BadElf("nothing to load")
+        self.bias = start - (first.address - first.offset)
+        self.segments = [segment._replace(address=segment.address + self.bias) for segment in linked]
+        self.end = max(segment.end for segment in self.of_type(PT_LOAD))
+
+    def of_type(self, segment_type: int) -> list[Segment]:
+        return [segment for segment in self.segments if segment.type == segment_type]
+
+    @cached_property
+    def dynamic(self) -> dict[int, int]:
+        entries: dict[int, int] = {}
+        for segment in self.of_type(PT_DYNAMIC)[:1]:
+            raw = self._read(segment.address, min(segment.size, 1 << 16) // 16 * 16)
+            for tag, value in struct.iter_unpack("<QQ", raw):
+                if tag == 0:
+                    break
+                entries[tag] = value
+        return entries
+
+    @property
+    def soname(self) -> bytes | None:
+        if DT_SONAME not in self.dynamic:
+            return None
+        return self._string(self._table(DT_STRTAB) + self.dynamic[DT_SONAME], 256)
+
+    @property
+    def build_id(self) -> str | None:
+        for segment in self.of_type(PT_NOTE):
+            notes = self._read(segment.address, min(segment.size, 4096))
+            while len(notes) >= 12:
+                name_size, size, note_type = struct.unpack_from("<III", notes)
+                start = 12 + (name_size + 3) // 4 * 4
+                if note_type == _NT_GNU_BUILD_ID and notes[12:16] == b"GNU\0":
+                    return notes[start : start + size].hex()
+                notes = notes[start + (size + 3) // 4 * 4 :]
+        return None
+
+    def exported(self, name: bytes) -> Symbol | None:
+        """The definition that a new program would link to: the default version, if there are several."""
+        older = None
+        for index in self._candidates(name):
+            entry = self._read(self._table(DT_SYMTAB) + index * _SYMBOL.size, _SYMBOL.size)
+            name_offset, info, _, section, value, size = _SYMBOL.unpack(entry)
+            if section and self._string(self._table(DT_STRTAB) + name_offset, len(name) + 1) == name:
+                symbol = Symbol(value + self.bias, size, info & 0xF)
+                if not self._is_old_version(index):
+                    return symbol
+                older = older or symbol
+        return older
+
+    def _candidates(self, name: bytes) -> Iterator[int]:
+        if DT_GNU_HASH in self.dynamic:
+            yield from self._gnu_chain(self._table(DT_GNU_HASH), name)
+        elif DT_HASH in self.dynamic:
+            yield from self._sysv_chain(self._table(DT_HASH), name)
+
+    def _gnu_chain(self, table: int, name: bytes) -> Iterator[int]:
+        wanted = 5381
+        for byte in name:
+            wanted = (wanted * 33 + byte) & 0xFFFFFFFF
+        bucket_count, first_hashed, bloom_words, _ = struct.unpack("<IIII", self._read(table, 16))
+        buckets = table + 16 + 8 * bloom_words
+        first = self._u32(buckets + 4 * (wanted % bucket_count)) if bucket_count else 0
+        if first == 0 or first < first_hashed:
+            return
+        for index in range(first, first + _MAX_CHAIN):
+            link = self._u32(buckets + 4 * (bucket_count + index - first_hashed))
+            if link | 1 == wanted | 1:
+                yield index
+            if link & 1:
+                return
+
+    def _sysv_chain(self, table: int, name: bytes) -> Iterator[int]:
+        wanted = 0
+        for byte in name:
+            wanted = (wanted << 4) + byte
+            wanted = (wanted ^ (wanted >> 24 & 0xF0)) & 0x0FFFFFFF
+        bucket_count = self._u32(table)
+        index = self._u32(table + 8 + 4 * (wanted % bucket_count)) if bucket_count else 0
+        for _ in range(_MAX_CHAIN):
+            if index == 0:
+                return
+            yield index
+            index = self._u32(table + 8 + 4 * (bucket_count + index))
+
+    def _is_old_version(self, index: int) -> bool:
+        if DT_VERSYM not in self.dynamic:
+            return False
+        version = int.from_bytes(self._read(self._table(DT_VERSYM) + 2 * index, 2), "little")
+        return bool(version & _VERSYM_HIDDEN)
+
+    def _table(self, tag: int) -> int:
+        if tag not in self.dynamic:
+            raise BadElf(f"dynamic entry {tag:#x} is missing")
+        # glibc's loader relocates these entries in place; musl's does not.
+        value = self.dynamic[tag]
+        return value if self.start <= value < self.end else value + self.bias
+
+    def _u32(self, address: int) -> int:
+        return int.from_bytes(self._read(address, 4), "little")
+
+    def _string(self, address: int, limit: int) -> bytes:
+        text = b""
+        while len(text) < limit and 0 not in text:  # a page at a time: the next may be unmapped
+            here = address + len(text)
+            text += self._read(here, min(limit - len(text), 4096 - here % 4096))
+        return text.partition(b"\0")[0]
+
+
+class SymbolTable:
+    """The `.symtab` of a file, which the loader does not map."""
+
+    _ENTRY = np.dtype(
+        [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")]
+    )
+
+    def __init__(self, read: Read, bias: int) -> None:
+        self._bias = bias
+        self._names = b""
+        self._entries = np.zeros(0, self._ENTRY)
+        header = Header.read(read, 0)
+        sections = list(_SECTION.iter_unpack(read(header.sections_offset, header.section_count * _SECTION.size)))
+        for _, section_type, _, _, offset, size, link, *_ in sections:
+            if section_type == _SHT_SYMTAB and link < len(sections):
+                names_offset, names_size = sections[link][4:6]
+                if max(size, names_size) > _MAX_TABLE_BYTES:
+                    raise BadElf("the symbol table is too large")
+                self._entries = np.frombuffer(read(offset, size - size % _SYMBOL.size), self._ENTRY)
+                self._names = read(names_offset, names_size)
+                break
+
+    def named(self, name: bytes) -> list[Symbol]:
+        """Every distinct definition: static functions in different files may share a name."""
+        # The linker may store a name as the tail of a longer one.
+        offsets: list[int] = []
+        offset = -1
+        while len(offsets) < _MAX_CHAIN and (offset := self._names.find(name + b"\0", offset + 1)) >= 0:
+            offsets.append(offset)
+        if not offsets:
+            return []
+        found = self._entries[np.isin(self._entries["name"], offsets) & (self._entries["section"] != 0)]
+        return sorted({Symbol(int(e["value"]) + self._bias, int(e["size"]), int(e["info"]) & 0xF) for e in found})

@@ -1,0 +1,49 @@
+"""Processes that share or have copied a job's memory."""
+
+import ctypes
+import os
+from contextlib import suppress
+
+import psutil
+from ptrace.syscall import SYSCALL_NAMES
+
+from attachd.process import procfs
+from attachd.process.handle import Process
+from attachd.protocol.errors import Error
+
+_SYS_KCMP, _KCMP_VM = 312, 1
+_libc = ctypes.CDLL(None, use_errno=True)
+
+
+def shares_memory_with_parent(process: Process) -> bool:
+    """True of a vfork child until it execs."""
+    parent = procfs.read_stat(f"/proc/{process.pid}").parent
+    arguments = (_SYS_KCMP, process.live_thread(), parent, _KCMP_VM, 0, 0)
+    order: int = _libc.syscall(*map(ctypes.c_long, arguments))
+    return order == 0 if order >= 0 else _is_starting_a_child(parent)
+
+
+def _is_starting_a_child(pid: int) -> bool:
+    """A vfork keeps its caller in the system call. For where kcmp is missing or forbidden."""
+    with suppress(OSError):
+        for tid in os.listdir(f"/proc/{pid}/task"):
+            with suppress(*procfs.GONE, ValueError):
+                number = int(procfs.read(f"/proc/{pid}/task/{tid}/syscall").split()[0])
+                if SYSCALL_NAMES.get(number) in ("vfork", "clone", "clone3"):
+                    return True
+    return False
+
+
+def forks_of(stack_start: int, since_ticks: int) -> list[Process]:
+    """The processes, orphans too, that may be forks of a job. The caller closes them.
+
+    A fork keeps the address at which the stack began; an exec draws a new one.
+    """
+    forks = []
+    for pid in psutil.pids():
+        with suppress(OSError, Error):
+            stat = procfs.read_stat(f"/proc/{pid}")
+            # Without its main thread a process shows no stack address, so it cannot be ruled out.
+            if stat.start_ticks >= since_ticks and (stat.stack_start == stack_start or stat.state == "Z"):
+                forks.append(Process(pid))
+    return forks

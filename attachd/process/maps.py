@@ -1,0 +1,67 @@
+"""The mappings of a process."""
+
+from bisect import bisect_right
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from attachd.process import procfs
+from attachd.process.handle import Process
+
+PAGE = 4096
+
+
+def page_down(address: int) -> int:
+    return address & -PAGE
+
+
+def page_up(address: int) -> int:
+    return page_down(address + PAGE - 1)
+
+
+class Mapping(NamedTuple):
+    start: int
+    end: int
+    permissions: str
+    offset: int
+    inode: int
+    path: bytes
+
+    @property
+    def private_code(self) -> bool:
+        """Writing here changes no file and no other process."""
+        return self.permissions in ("r-xp", "rwxp")
+
+
+class Maps:
+    def __init__(self, text: bytes) -> None:
+        self._mappings = [_parse_line(line) for line in text.split(b"\n") if line]
+        self._starts = [mapping.start for mapping in self._mappings]
+
+    @classmethod
+    def of(cls, process: Process) -> "Maps":
+        directory = process.live_dir()
+        maps = cls(procfs.read(f"{directory}/maps"))
+        # The text ends early, without an error, if the thread exits or execs during the read.
+        if not maps._mappings or procfs.read_stat(directory).exiting:
+            raise ProcessLookupError(f"{process} changed while its mappings were read")
+        return maps
+
+    def __iter__(self) -> Iterator[Mapping]:
+        return iter(self._mappings)
+
+    def at(self, address: int) -> Mapping | None:
+        index = bisect_right(self._starts, address) - 1
+        if index >= 0 and address < self._mappings[index].end:
+            return self._mappings[index]
+        return None
+
+    def overlapping(self, start: int, end: int) -> list[Mapping]:
+        first = max(bisect_right(self._starts, start) - 1, 0)
+        last = bisect_right(self._starts, end - 1)
+        return [mapping for mapping in self._mappings[first:last] if mapping.end > start]
+
+
+def _parse_line(line: bytes) -> Mapping:
+    span, permissions, offset, _, inode, *path = line.split(maxsplit=5)
+    start, end = span.split(b"-")
+    return Mapping(int(start, 16), int(end, 16), permissions.decode(), int(offset, 16), int(inode), b"".join(path))

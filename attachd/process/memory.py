@@ -1,0 +1,53 @@
+"""A process's memory, through /proc/PID/mem. Any access may block for ever (FUSE): never on trio's thread."""
+
+import errno
+import os
+from typing import Self
+
+
+class MemoryFault(OSError):
+    """The address is not mapped, or the process has exited or exec'd."""
+
+    def __init__(self, address: int) -> None:
+        super().__init__(errno.EFAULT, f"address {address:#x} is not accessible")
+
+
+class Memory:
+    """Bound to the address space that existed at the open: after an exec, every access fails."""
+
+    def __init__(self, directory: str, *, writable: bool = False) -> None:
+        self._file = open(f"{directory}/mem", "r+b" if writable else "rb", buffering=0)  # noqa: SIM115
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._file.close()
+
+    def peek(self, address: int, size: int) -> bytes:
+        """As many of the bytes as are mapped."""
+        try:
+            return os.pread(self._file.fileno(), size, address)
+        except (OSError, OverflowError):
+            return b""
+
+    def read(self, address: int, size: int) -> bytes:
+        data = self.peek(address, size)
+        if len(data) < size:
+            raise MemoryFault(address + len(data))
+        return data
+
+    def word(self, address: int) -> int:
+        return int.from_bytes(self.read(address, 8), "little")
+
+    def holds(self, address: int, expected: bytes) -> bool:
+        return self.peek(address, len(expected)) == expected
+
+    def write(self, address: int, data: bytes) -> None:
+        """Ignores page protections, and leaves them as they are. Atomic within one page."""
+        written = os.pwrite(self._file.fileno(), data, address)
+        if written < len(data):
+            raise MemoryFault(address + written)

@@ -1,0 +1,159 @@
+"""The program and libraries that a process has loaded, and their symbols."""
+
+import os
+import re
+import stat
+import struct
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import cached_property
+from typing import Self
+
+from attachd.process import procfs
+from attachd.process.elf import DT_DEBUG, BadElf, LoadedElf, Read, Symbol, SymbolTable
+from attachd.process.handle import Process
+from attachd.process.maps import Mapping, Maps, page_up
+from attachd.process.memory import Memory
+from attachd.protocol.framing import Json
+from attachd.protocol.text import from_job
+
+_AT_BASE, _AT_ENTRY = 7, 9
+_MAX_MODULES = 10_000
+_LIBC = re.compile(r"libc\.so(\.\d+)?|libc-[\d.]+\.so|(libc\.|ld-)musl-.*")
+# Program headers and build id: enough to tell one library from another at the same address.
+_IDENTITY_BYTES = 1024
+
+
+class Module:
+    def __init__(self, view: "ProcessView", mapping: Mapping) -> None:
+        self._view = view
+        self._mapping = mapping
+        self.elf = LoadedElf(view.memory.read, mapping.start)
+        self.start, self.end = mapping.start, page_up(self.elf.end)
+        self.identity = view.memory.read(self.start, _IDENTITY_BYTES)
+        self.path = from_job(mapping.path)
+        self.file_name = os.path.basename(self.path.removesuffix(" (deleted)"))
+        self.name = from_job(self.elf.soname or b"") or self.file_name
+        self.is_program = self.start <= view.auxv.get(_AT_ENTRY, 0) < self.end
+        self.is_loader = self.start == view.auxv.get(_AT_BASE)
+
+    @property
+    def is_libc(self) -> bool:
+        """Also true of a static program, which has its C library inside."""
+        if self.is_program and not self._view.auxv.get(_AT_BASE):
+            return True
+        return bool(_LIBC.fullmatch(self.name))
+
+    @property
+    def build_id(self) -> str | None:
+        with suppress(OSError):
+            return self.elf.build_id
+        return None
+
+    def describe(self) -> Json:
+        return {"name": self.name, "path": self.path, "start": self.start, "end": self.end}
+
+    def exported(self, name: str) -> Symbol | None:
+        try:
+            return self.elf.exported(name.encode())
+        except (OSError, BadElf):
+            return None
+
+    def internal(self, name: str) -> list[Symbol]:
+        return self._symbol_table.named(name.encode()) if self._symbol_table else []
+
+    def find(self, name: str) -> Symbol | None:
+        """An exported symbol; in a program, which exports little, an unambiguous internal one too."""
+        if (symbol := self.exported(name)) or not self.is_program:
+            return symbol
+        internal = self.internal(name)
+        return internal[0] if len(internal) == 1 else None
+
+    @cached_property
+    def _symbol_table(self) -> SymbolTable | None:
+        try:
+            with self.open_file() as read:
+                return SymbolTable(read, self.elf.bias)
+        except (OSError, BadElf):
+            return None
+
+    @contextmanager
+    def open_file(self) -> Iterator[Read]:
+        """Reads the very file that is mapped, though its path may now lead elsewhere."""
+        tid, mapping = self._view.tid, self._mapping
+        routes = [(f"/proc/{tid}/map_files/{mapping.start:x}-{mapping.end:x}".encode(), None)]
+        routes += [(f"/proc/{tid}/exe".encode(), None)] if self.is_program else []
+        for path, inode in [*routes, (f"/proc/{tid}/root".encode() + mapping.path, mapping.inode)]:
+            try:
+                fd = _open_regular_file(path, inode)
+            except OSError:
+                continue
+            try:
+                if self.identity.startswith(os.pread(fd, _IDENTITY_BYTES, 0)):
+                    yield lambda offset, size, fd=fd: _read_exactly(fd, offset, size)  # type: ignore[misc]
+                    return
+            finally:
+                os.close(fd)
+        raise FileNotFoundError(f"the file behind {self.path} is out of reach")
+
+
+class ProcessView:
+    """A snapshot of a running process's mappings, with its memory open for reading."""
+
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self.tid = process.live_thread()
+        self.directory = process.thread_dir(self.tid)
+        self.auxv = procfs.read_auxv(self.directory)
+        self.maps = Maps.of(process)
+        self.memory = Memory(self.directory)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.memory.close()
+
+    @cached_property
+    def modules(self) -> list[Module]:
+        """In the order in which the loader searches them."""
+        with_code = {m.inode for m in self.maps if m.inode and m.private_code}
+        modules: list[Module] = []
+        for mapping in self.maps:
+            inside_previous = bool(modules) and mapping.start < modules[-1].end
+            is_head = mapping.offset == 0 and mapping.permissions[::3] == "rp" and mapping.inode in with_code
+            if is_head and not inside_previous and not mapping.path.startswith(b"/memfd:attachd-"):
+                with suppress(OSError, BadElf):  # not ELF, or half-way through being loaded
+                    modules.append(Module(self, mapping))
+        rank = self._load_order(modules)
+        return sorted(modules, key=lambda module: (not module.is_program, rank.get(module.elf.bias, len(rank))))
+
+    def _load_order(self, modules: list[Module]) -> dict[int, int]:
+        rank: dict[int, int] = {}
+        debug = next((module.elf.dynamic.get(DT_DEBUG) for module in modules if module.is_program), None)
+        with suppress(OSError):  # the list may change under us; what has been read still orders most
+            link = self.memory.word(debug + 8) if debug else 0
+            for position in range(_MAX_MODULES):
+                if not link:
+                    break
+                bias, _, _, link = struct.unpack("<4Q", self.memory.read(link, 32))
+                rank.setdefault(bias, position)
+        return rank
+
+
+def _open_regular_file(path: bytes, inode: int | None) -> int:
+    # O_PATH first: the job controls this path, and opening a device or a FIFO has effects.
+    handle = os.open(path, os.O_PATH)
+    try:
+        found = os.fstat(handle)
+        if not stat.S_ISREG(found.st_mode) or inode not in (None, found.st_ino):
+            raise FileNotFoundError(path)
+        return os.open(f"/proc/self/fd/{handle}", os.O_RDONLY)
+    finally:
+        os.close(handle)
+
+
+def _read_exactly(fd: int, offset: int, size: int) -> bytes:
+    if offset + size > os.fstat(fd).st_size or len(data := os.pread(fd, size, offset)) < size:
+        raise OSError("the file is shorter than its headers say")
+    return data

@@ -1,0 +1,80 @@
+"""Parsers for the small files of /proc/PID."""
+
+import os
+import struct
+from typing import NamedTuple
+
+# What /proc and ptrace raise once a thread has gone.
+GONE = (FileNotFoundError, ProcessLookupError)
+
+_PF_EXITING = 0x4
+_PF_KTHREAD = 0x200000
+
+
+def read(path: str) -> bytes:
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        return b"".join(iter(lambda: os.read(fd, 1 << 16), b""))
+    finally:
+        os.close(fd)
+
+
+class Stat(NamedTuple):
+    name: bytes
+    state: str
+    parent: int
+    flags: int
+    user_ticks: int
+    start_ticks: int
+    virtual_bytes: int
+    stack_start: int
+    heap_start: int
+
+    @property
+    def exiting(self) -> bool:
+        return self.state in "ZX" or bool(self.flags & _PF_EXITING)
+
+    @property
+    def kernel_thread(self) -> bool:
+        return bool(self.flags & _PF_KTHREAD)
+
+
+def parse_stat(text: bytes) -> Stat:
+    # The name may itself hold parentheses and spaces.
+    head, _, tail = text.rpartition(b") ")
+    fields = tail.split()
+    numbers = (int(fields[number - 3]) for number in (4, 9, 14, 22, 23, 28, 47))  # as proc(5) counts
+    return Stat(head.partition(b"(")[2], fields[0].decode(), *numbers)
+
+
+def read_stat(directory: str) -> Stat:
+    return parse_stat(read(f"{directory}/stat"))
+
+
+def read_status(directory: str) -> dict[str, str]:
+    lines = read(f"{directory}/status").decode(errors="backslashreplace").split("\n")
+    return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
+
+
+def read_auxv(directory: str) -> dict[int, int]:
+    raw = read(f"{directory}/auxv")
+    return dict(struct.iter_unpack("<QQ", raw[: len(raw) // 16 * 16]))
+
+
+def boot_id() -> str:
+    return read("/proc/sys/kernel/random/boot_id").decode().strip()
+
+
+class Limit(NamedTuple):
+    """None is unlimited."""
+
+    soft: int | None
+    hard: int | None
+
+
+def read_limits(directory: str) -> list[Limit]:
+    """Indexed by RLIMIT_*. Unlike prlimit(), this needs no capability for another user's process."""
+    rows = [line[26:].split()[:2] for line in read(f"{directory}/limits").splitlines()[1:]]
+    if not rows:
+        raise ProcessLookupError(directory)
+    return [Limit(*(None if value == b"unlimited" else int(value) for value in row)) for row in rows]

@@ -1,0 +1,47 @@
+"""What /proc says about each thread of a process."""
+
+from contextlib import suppress
+from typing import NamedTuple
+
+from attachd.process import procfs
+from attachd.process.handle import Process
+
+SECCOMP_STRICT = 1
+
+
+class ThreadFacts(NamedTuple):
+    tid: int
+    own_tid: int  # as the job's PID namespace numbers it
+    own_pid: int
+    name: str
+    tracer: int
+    seccomp_mode: int
+    shadow_stack: bool
+
+
+def parse_thread(status: dict[str, str]) -> ThreadFacts:
+    return ThreadFacts(
+        tid=int(status["Pid"]),
+        own_tid=int(status.get("NSpid", status["Pid"]).split()[-1]),
+        own_pid=int(status.get("NStgid", status["Tgid"]).split()[-1]),
+        name=status["Name"],
+        tracer=int(status["TracerPid"]),
+        seccomp_mode=int(status.get("Seccomp", 0)),
+        shadow_stack="shstk" in status.get("x86_Thread_features", "").split(),
+    )
+
+
+def read_thread(process: Process, tid: int) -> ThreadFacts:
+    return parse_thread(procfs.read_status(process.thread_dir(tid)))
+
+
+def read_threads(process: Process) -> dict[int, ThreadFacts]:
+    threads = {}
+    for tid in process.thread_ids():
+        with suppress(*procfs.GONE):
+            facts = read_thread(process, tid)
+            if facts.own_tid and facts.own_pid:  # zero while a thread is being reaped
+                threads[tid] = facts
+    if not threads:
+        raise ProcessLookupError(f"{process} has no threads")
+    return threads

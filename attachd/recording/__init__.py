@@ -1,0 +1,1 @@
+"""The recording format (docs/recording-format.md), its writer and its reader."""

@@ -1,0 +1,1 @@
+"""The socket's server, and who may use it."""

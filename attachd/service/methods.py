@@ -1,0 +1,126 @@
+"""The Varlink methods, for one connection."""
+
+from collections.abc import Awaitable, Callable
+from importlib.resources import files
+from typing import NamedTuple
+
+import trio
+
+from attachd import __version__, probes
+from attachd.attachment.plan import Request
+from attachd.attachment.registry import Registry
+from attachd.protocol import INTERFACE, MAX_FUNCS, MAX_PID, MAX_SECONDS, MAX_TARGETS
+from attachd.protocol.errors import InvalidRequest
+from attachd.protocol.framing import Json
+from attachd.service.parameters import Parameters, VarlinkError
+
+_SERVICE = "org.varlink.service"
+_INTERFACES = (INTERFACE, _SERVICE)
+# More at once would only stretch each job's pause, as the workers take turns at the GIL.
+_TARGETS_AT_ONCE = 8
+
+
+class Reply(NamedTuple):
+    parameters: Json
+    descriptor: int | None = None  # the sender closes it
+
+
+class Session:
+    def __init__(self, registry: Registry, caller: int) -> None:
+        self._registry = registry
+        self._caller = caller
+        self._held: list[str] = []
+        attach = ("pids", "probes", "funcs", "seconds", "trust_seccomp", "until_disconnect")
+        self._methods: dict[str, tuple[Callable[[Parameters], Awaitable[Reply]], tuple[str, ...]]] = {
+            f"{INTERFACE}.Attach": (self._attach, attach),
+            f"{INTERFACE}.Detach": (self._detach, ("pids", "all")),
+            f"{INTERFACE}.Inspect": (self._inspect, ("pid",)),
+            f"{INTERFACE}.List": (self._list, ()),
+            f"{INTERFACE}.OpenRecording": (self._open_recording, ("id",)),
+            f"{_SERVICE}.GetInfo": (self._get_info, ()),
+            f"{_SERVICE}.GetInterfaceDescription": (self._get_interface_description, ("interface",)),
+        }
+
+    async def call(self, message: Json) -> Reply:
+        method, parameters = message.get("method"), message.get("parameters") or {}
+        if not isinstance(method, str) or not isinstance(parameters, dict):
+            raise InvalidRequest("a call needs a method's name, and an object of parameters")
+        if method not in self._methods:
+            interface = method.rpartition(".")[0]
+            if interface in _INTERFACES:
+                raise VarlinkError("MethodNotFound", method=method)
+            raise VarlinkError("InterfaceNotFound", interface=interface)
+        handler, known = self._methods[method]
+        return await handler(Parameters(parameters, known))
+
+    def close(self) -> None:
+        for recording in self._held:
+            self._registry.end(recording, "its client went away")
+
+    async def _attach(self, given: Parameters) -> Reply:
+        pids = _checked_pids(given.integers("pids"))
+        request = Request(
+            owner=self._caller,
+            probes=given.strings("probes"),
+            funcs=given.strings("funcs") or [],
+            seconds=given.number("seconds"),
+            trust_seccomp=given.flag("trust_seccomp"),
+            ends_with_client=given.flag("until_disconnect"),
+        )
+        probes.named(request.probes or [])
+        if len(request.funcs) > MAX_FUNCS:
+            raise InvalidRequest(f"that is {len(request.funcs)} functions; ask for {MAX_FUNCS} at most")
+        if request.seconds is not None and not 0 < request.seconds <= MAX_SECONDS:
+            raise InvalidRequest("the duration must be above zero, and a year at most")
+        targets = await _for_each(pids, lambda pid: self._registry.attach(pid, request))
+        if request.ends_with_client:
+            self._held += [target["recording"] for target in targets if target["recording"]]
+        return Reply({"targets": targets})
+
+    async def _detach(self, given: Parameters) -> Reply:
+        pids = given.integers("pids")
+        if given.flag("all") and pids:
+            raise InvalidRequest("give either PIDs or all, not both")
+        pids = self._registry.pids if given.flag("all") else _checked_pids(pids)
+        return Reply({"targets": await _for_each(pids, lambda pid: self._registry.detach(pid, self._caller))})
+
+    async def _inspect(self, given: Parameters) -> Reply:
+        (pid,) = _checked_pids([given.integer("pid")])
+        return Reply({"targets": [await self._registry.inspect(pid)]})
+
+    async def _list(self, _: Parameters) -> Reply:
+        return Reply({"targets": self._registry.targets(), "recordings": await self._registry.recordings()})
+
+    async def _open_recording(self, given: Parameters) -> Reply:
+        return Reply({"descriptor": 0}, self._registry.store.open_recording(given.string("id")))
+
+    async def _get_info(self, _: Parameters) -> Reply:
+        about = {"vendor": "attachd", "product": "attachd", "version": __version__, "url": ""}
+        return Reply(about | {"interfaces": _INTERFACES})
+
+    async def _get_interface_description(self, given: Parameters) -> Reply:
+        if (interface := given.string("interface")) not in _INTERFACES:
+            raise VarlinkError("InterfaceNotFound", interface=interface)
+        return Reply({"description": (files("attachd.protocol") / f"{interface}.varlink").read_text()})
+
+
+def _checked_pids(pids: list[int] | None) -> list[int]:
+    if not pids or len(pids) > MAX_TARGETS:
+        raise InvalidRequest(f"give from 1 to {MAX_TARGETS} PIDs")
+    if not all(0 < pid <= MAX_PID for pid in pids):
+        raise InvalidRequest(f"a PID is a number from 1 to {MAX_PID}")
+    return pids
+
+
+async def _for_each(pids: list[int], action: Callable[[int], Awaitable[Json]]) -> list[Json]:
+    results: dict[int, Json] = {}
+    limiter = trio.CapacityLimiter(_TARGETS_AT_ONCE)
+
+    async def one(pid: int) -> None:
+        async with limiter:
+            results[pid] = await action(pid)
+
+    async with trio.open_nursery() as nursery:
+        for pid in pids:
+            nursery.start_soon(one, pid)
+    return [results[pid] for pid in pids]

@@ -1,0 +1,245 @@
+"""Stops every thread of a job for a moment, in such a way that the job cannot tell."""
+
+import errno
+import os
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
+
+from attachd.process import procfs
+from attachd.process.freezer import is_frozen
+from attachd.process.handle import Process
+from attachd.process.memory import Memory
+from attachd.process.threads import ThreadFacts, read_thread, read_threads
+from attachd.process.transfers import TransferWatch
+from attachd.protocol.errors import AlreadyTraced, PermissionDenied
+from attachd.tracer import ptrace
+from attachd.tracer.seccomp import Call, Policy
+from attachd.tracer.worker import Seizure
+from attachd.tracer.x86_64 import ERESTART_RESTARTBLOCK, ERESTARTNOHAND, SYSCALL_NUMBERS, Registers
+
+STOP_SECONDS = 0.1
+
+# These fail with EINTR after any stop, and have done nothing when they do. `close`, which has, is not here.
+_SAFE_TO_RESTART = {
+    SYSCALL_NUMBERS[name]
+    for group in (
+        "epoll_wait epoll_pwait epoll_pwait2 rt_sigtimedwait semop semtimedop io_getevents io_uring_enter",
+        "accept accept4 connect recvfrom recvmsg recvmmsg sendto sendmsg sendmmsg",
+        "read readv preadv2 write writev pwritev2 sendfile splice",
+    )
+    for name in group.split()
+}
+
+
+class NotNow(Exception):
+    """The job is as it was, and another try may succeed. The text says what was in the way."""
+
+
+@dataclass
+class Attempts:
+    """What one try at pausing a job hands on to the next."""
+
+    transfers: TransferWatch
+    trust_seccomp: bool
+    laggards: set[int] = field(default_factory=set)
+    longest_pause_ms: float = 0.0
+
+
+class Pause:
+    """A job with all its threads stopped."""
+
+    memory: Memory
+
+    def __init__(self, seizure: Seizure, attempts: Attempts) -> None:
+        self.seizure = seizure
+        self.process = seizure.process
+        self.threads: dict[int, Registers] = {}
+        self._attempts = attempts
+        self._facts: dict[int, ThreadFacts] = {}
+        self._stopping: set[int] = set()
+        self._main_thread_exited = False
+        self._began: float | None = None
+
+    @property
+    def directory(self) -> str:
+        return self.process.thread_dir(next(iter(self.threads)))
+
+    def facts(self, tid: int) -> ThreadFacts:
+        """As they were just before the stop: reading them for each thread now would double the pause."""
+        return self._facts.get(tid) or read_thread(self.process, tid)
+
+    def policy(self, thread: ThreadFacts) -> Policy:
+        return Policy(thread, self._attempts.trust_seccomp)
+
+    def move(self, tid: int, pc: int) -> None:
+        self.threads[tid].pc = pc
+        ptrace.set_registers(tid, self.threads[tid])
+
+    def stop(self) -> None:
+        if is_frozen(self.process):
+            raise NotNow("its cgroup is frozen")
+        self._facts = read_threads(self.process)
+        if obstacle := self._attempts.transfers.obstacle():
+            raise NotNow(obstacle)
+        # A thread that was slow to stop goes first, so that the others do not stand waiting for it again.
+        tids = self.process.thread_ids()
+        self._stop_threads(self._attempts.laggards.intersection(tids))
+        deadline = time.monotonic() + 10 * STOP_SECONDS
+        while True:
+            self._stop_threads(tid for tid in tids if tid not in self.seizure.tids)
+            if self.process.thread_count() == len(self.threads) + self._main_thread_exited:
+                break
+            if time.monotonic() > deadline:
+                raise NotNow("its threads do not stop coming and going")
+            os.sched_yield()
+            tids = self.process.thread_ids()
+        if not self.threads or self.process.has_exited():
+            raise NotNow("it is exiting")
+        # An exec in another thread takes over the main thread's id, and is not stopped.
+        ptrace.get_registers(self.process.pid if self.process.pid in self.threads else next(iter(self.threads)))
+        if self._main_thread_exited and self.process.is_running_thread(self.process.pid):
+            raise NotNow("it is in an exec")
+
+    def release(self) -> None:
+        with suppress(NotNow, OSError):
+            self._await_stops()
+        # The main thread first: while it is traced, a signal that the job ignores wakes another thread.
+        # Then sleepers, which will not compete with us for a CPU.
+        order = sorted(self.threads, key=lambda tid: (tid != self.process.pid, self.threads[tid].syscall < 0))
+        for tid in order:
+            with suppress(ProcessLookupError):
+                ptrace.detach(tid)
+        if self._began is not None and self.threads:
+            pause_ms = (time.monotonic() - self._began) * 1000
+            self._attempts.longest_pause_ms = max(self._attempts.longest_pause_ms, pause_ms)
+
+    def _stop_threads(self, tids: Iterable[int]) -> None:
+        seized = [tid for tid in tids if self._seize(tid)]
+        if seized and self._began is None:
+            self._began = time.monotonic()
+        for tid in seized:
+            self._stopping.add(tid)
+            with suppress(ProcessLookupError):
+                ptrace.interrupt(tid)
+        self._await_stops()
+
+    def _seize(self, tid: int) -> bool:
+        try:
+            ptrace.seize(tid)
+        except ProcessLookupError:
+            return False
+        except PermissionError:
+            if self.process.is_running_thread(tid):
+                raise refusal_to_trace(self.process, read_thread(self.process, tid)) from None
+            self._main_thread_exited |= tid == self.process.pid
+            return False
+        self.seizure.tids.add(tid)
+        return True
+
+    def _await_stops(self) -> None:
+        last_progress = time.monotonic()
+        while self._stopping:
+            waiting = len(self._stopping)
+            for tid in list(self._stopping):
+                self._collect(tid)
+            now = time.monotonic()
+            if len(self._stopping) < waiting:
+                last_progress = now
+            elif now - last_progress > STOP_SECONDS:
+                laggards, self._stopping = self._stopping, set()
+                self._attempts.laggards |= laggards
+                raise NotNow(f"thread {min(laggards)} does not stop: it is in uninterruptible sleep")
+            else:
+                self._notice_exit_of_main_thread(now - last_progress)
+                idle_for(now - last_progress)
+
+    def _notice_exit_of_main_thread(self, waited: float) -> None:
+        # The kernel reports it only once all other threads have gone.
+        pid = self.process.pid
+        if waited > 0.002 and pid in self._stopping and not self.process.is_running_thread(pid):
+            self._stopping.remove(pid)
+            self._main_thread_exited = True
+
+    def _collect(self, tid: int) -> None:
+        try:
+            stop = ptrace.poll(tid)
+            if stop is None:
+                return
+            registers = ptrace.get_registers(tid)
+            if not stop.by_job_control:
+                self._hide_interruption(tid, registers)
+            if not stop.at_trap:
+                # Let the kernel deliver the signal, and stop the thread again before its handler runs.
+                ptrace.interrupt(tid)
+                ptrace.resume(tid, stop.signal)
+                return
+            self.threads[tid] = registers
+        except (*procfs.GONE, ChildProcessError):
+            if tid != self.process.pid:  # whose exit status is its parent's to collect
+                with suppress(ChildProcessError):
+                    ptrace.reap(tid)
+        self._stopping.remove(tid)
+
+    def _hide_interruption(self, tid: int, registers: Registers) -> None:
+        """Has the kernel start an interrupted call again, unless a handler runs and EINTR is due anyway."""
+        if registers.syscall < 0:
+            return
+        if registers.result == -errno.EINTR:
+            restart = registers.syscall in _SAFE_TO_RESTART
+        else:
+            restart = registers.result == -ERESTART_RESTARTBLOCK and not self._may_resume_sleep(tid, registers)
+        if restart:
+            registers.result = -ERESTARTNOHAND
+            ptrace.set_registers(tid, registers)
+
+    def _may_resume_sleep(self, tid: int, registers: Registers) -> bool:
+        """A sleep goes on through restart_syscall, which a seccomp filter may not expect."""
+        call = Call("restart_syscall", registers.arguments)
+        return self.policy(self.facts(tid)).allows(call, registers.pc)
+
+
+@contextmanager
+def paused(seizure: Seizure, attempts: Attempts) -> Iterator[Pause]:
+    """Raises NotNow if the job cannot be stopped safely. The worker must end afterwards either way."""
+    pause = Pause(seizure, attempts)
+    try:
+        pause.stop()
+        with Memory(pause.directory, writable=True) as pause.memory:
+            yield pause
+    finally:
+        pause.release()
+
+
+def idle_for(waited: float) -> None:
+    """A thread mostly stops within microseconds, and waitid() takes no deadline; so poll, ever more slowly."""
+    if waited < 0.0002:
+        os.sched_yield()
+    else:
+        time.sleep(waited / 8)
+
+
+def refusal_to_trace(process: Process, thread: ThreadFacts) -> AlreadyTraced | PermissionDenied:
+    if thread.tracer:
+        name = "another program"
+        with suppress(OSError):
+            name = procfs.read_status(f"/proc/{thread.tracer}")["Name"]
+        return AlreadyTraced(f"{name} (pid {thread.tracer}) is already tracing it; quit {name} first")
+    scope = 0
+    with suppress(OSError):
+        scope = int(procfs.read("/proc/sys/kernel/yama/ptrace_scope"))
+    owner = int(procfs.read_status(process.thread_dir(thread.tid))["Uid"].split()[0])
+    return PermissionDenied(explain_denial(owner, os.geteuid(), scope))
+
+
+def explain_denial(owner: int, daemon_user: int, yama_scope: int) -> str:
+    if yama_scope >= 3:
+        return "kernel.yama.ptrace_scope is 3, which forbids all tracing; only a reboot lowers it"
+    if daemon_user == 0:
+        return "the kernel does not let the daemon trace it; give the daemon CAP_SYS_PTRACE"
+    if owner != daemon_user:
+        return f"it belongs to uid {owner}, and the daemon runs as uid {daemon_user}; run as root"
+    if yama_scope:
+        return f"kernel.yama.ptrace_scope is {yama_scope}; run as root, or set it to 0 with sysctl"
+    return "it is set-uid, not dumpable or more capable than the daemon; run as root"

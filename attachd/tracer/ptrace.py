@@ -1,0 +1,162 @@
+"""The ptrace requests that we use: python-ptrace's numbers and structures, plus what it lacks.
+
+Calls that cannot block keep the GIL. Giving it up would let any busy thread of the daemon stretch the
+job's pause by a switch interval for each call.
+"""
+
+import ctypes
+import errno
+import os
+import struct
+from typing import NamedTuple
+
+from ptrace.binding import func
+
+from attachd.tracer.x86_64 import Registers
+
+_SEIZE, _INTERRUPT, _GETSIGMASK, _SETSIGMASK = 0x4206, 0x4207, 0x420A, 0x420B
+_SECCOMP_GET_FILTER, _GET_RSEQ_CONFIGURATION, _GET_SYSCALL_USER_DISPATCH_CONFIG = 0x420C, 0x420F, 0x4211
+_EVENT_STOP = 128
+_SYSCALL_STOP = 5 | 0x80
+_BPF_MAXINSNS = 4096
+
+_keeping_gil = ctypes.PyDLL(None, use_errno=True)
+_releasing_gil = ctypes.CDLL(None, use_errno=True)
+for _libc in (_keeping_gil, _releasing_gil):
+    _libc.ptrace.argtypes = (ctypes.c_long, ctypes.c_long, ctypes.c_void_p, ctypes.c_void_p)
+    _libc.ptrace.restype = ctypes.c_long
+
+
+def _checked(result: int) -> int:
+    if result < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code))
+    return result
+
+
+def request(number: int, tid: int, address: object = 0, data: object = 0) -> int:
+    return _checked(_keeping_gil.ptrace(number, tid, address, data))
+
+
+def seize(tid: int) -> None:
+    """Does not stop the thread. Blocks for as long as the process is in an exec."""
+    # Without TRACESYSGOOD, our death during a system call stop would send the job a SIGTRAP.
+    _checked(_releasing_gil.ptrace(_SEIZE, tid, 0, func.PTRACE_O_TRACESYSGOOD))
+
+
+def interrupt(tid: int) -> None:
+    request(_INTERRUPT, tid)
+
+
+def resume(tid: int, signal: int = 0) -> None:
+    request(func.PTRACE_CONT, tid, 0, signal)
+
+
+def resume_until_syscall(tid: int, signal: int = 0) -> None:
+    request(func.PTRACE_SYSCALL, tid, 0, signal)
+
+
+def detach(tid: int) -> None:
+    request(func.PTRACE_DETACH, tid)
+
+
+def get_registers(tid: int) -> Registers:
+    registers = Registers()
+    request(func.PTRACE_GETREGS, tid, 0, ctypes.addressof(registers))
+    return registers
+
+
+def set_registers(tid: int, registers: Registers) -> None:
+    request(func.PTRACE_SETREGS, tid, 0, ctypes.addressof(registers))
+
+
+def get_signal_mask(tid: int) -> int:
+    mask = ctypes.c_uint64()
+    request(_GETSIGMASK, tid, 8, ctypes.byref(mask))
+    return mask.value
+
+
+def set_signal_mask(tid: int, mask: int) -> None:
+    request(_SETSIGMASK, tid, 8, ctypes.byref(ctypes.c_uint64(mask)))
+
+
+def _optional_structure(number: int, tid: int, layout: str) -> tuple[int, ...] | None:
+    buffer = ctypes.create_string_buffer(struct.calcsize(layout))
+    try:
+        request(number, tid, len(buffer), buffer)
+    except OSError as error:
+        if error.errno == errno.EIO:  # an older kernel
+            return None
+        raise
+    return struct.unpack(layout, buffer)
+
+
+def rseq_area(tid: int) -> int:
+    """Zero if the thread has none, or before Linux 5.13."""
+    configuration = _optional_structure(_GET_RSEQ_CONFIGURATION, tid, "<Q4I")
+    return configuration[0] if configuration else 0
+
+
+def dispatches_syscalls(tid: int) -> bool:
+    """Whether the thread turns system calls from foreign code into SIGSYS, as Wine does."""
+    configuration = _optional_structure(_GET_SYSCALL_USER_DISPATCH_CONFIG, tid, "<4Q")
+    return bool(configuration and configuration[0])
+
+
+def seccomp_filters(tid: int) -> tuple[bytes, ...]:
+    """Raises PermissionError unless we have CAP_SYS_ADMIN and no filter of our own."""
+    filters: list[bytes] = []
+    buffer = ctypes.create_string_buffer(8 * _BPF_MAXINSNS)
+    while True:
+        try:
+            length = request(_SECCOMP_GET_FILTER, tid, len(filters), buffer)
+        except FileNotFoundError:
+            return tuple(filters)
+        filters.append(ctypes.string_at(buffer, 8 * length))
+
+
+class Stop(NamedTuple):
+    """Why a thread is stopped."""
+
+    code: int
+
+    @property
+    def at_trap(self) -> bool:
+        """Stopped by us or by job control, just before the kernel would deliver signals."""
+        return self.code >> 8 == _EVENT_STOP
+
+    @property
+    def by_job_control(self) -> bool:
+        return self.at_trap and self.code & 0xFF != 5
+
+    @property
+    def at_syscall(self) -> bool:
+        return self.code == _SYSCALL_STOP
+
+    @property
+    def signal(self) -> int:
+        """The signal that the thread was about to take, or 0."""
+        return 0 if self.at_trap or self.at_syscall else self.code
+
+
+def _wait(tid: int, options: int) -> tuple[int, int]:
+    info = (ctypes.c_int * 32)()
+    _checked(_keeping_gil.waitid(os.P_PID, tid, info, options | os.WNOHANG | func.THREAD_TRACE_FLAGS))
+    return info[2], info[6]  # si_code, si_status
+
+
+def poll(tid: int) -> Stop | None:
+    """Raises ProcessLookupError if the thread has exited, and ChildProcessError if an exec renamed it."""
+    # Only looked at: if we die, the kernel delivers the signal of a stop that was never reaped.
+    cause, status = _wait(tid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+    if cause in (os.CLD_EXITED, os.CLD_KILLED, os.CLD_DUMPED):
+        raise ProcessLookupError(f"thread {tid} has exited")
+    return Stop(status) if cause else None
+
+
+def reap(tid: int) -> None:
+    """Lets a traced thread that has exited disappear. Any thread of the daemon may call this."""
+    try:
+        poll(tid)
+    except ProcessLookupError:
+        _wait(tid, os.WEXITED)

@@ -1,0 +1,59 @@
+"""Finds room for the stub: the bytes between the end of an executable segment and the end of its page."""
+
+from contextlib import suppress
+from dataclasses import dataclass
+
+from attachd.process.elf import PF_X, PT_LOAD, Segment
+from attachd.process.maps import page_down, page_up
+from attachd.process.memory import Memory
+from attachd.process.modules import Module, ProcessView
+from attachd.protocol.errors import NotAttachable
+from attachd.tracer.x86_64 import STUB_SIZE
+
+
+@dataclass(frozen=True)
+class Slack:
+    address: int
+    original: bytes
+    module_start: int
+    module_identity: bytes
+
+    @property
+    def span(self) -> range:
+        return range(self.address, self.address + STUB_SIZE)
+
+    def holds_stub(self, memory: Memory, token: bytes) -> bool:
+        return memory.holds(self.address, token)
+
+    def is_usable(self, memory: Memory, token: bytes) -> bool:
+        untouched = memory.holds(self.address, self.original) or self.holds_stub(memory, token)
+        return untouched and memory.holds(self.module_start, self.module_identity)
+
+
+def find_slack(view: ProcessView) -> Slack:
+    # First the modules that are never unloaded.
+    for module in sorted(view.modules, key=lambda m: not (m.is_program or m.is_loader or m.is_libc)):
+        for segment in module.elf.of_type(PT_LOAD):
+            with suppress(OSError):
+                if segment.flags & PF_X and (slack := _slack_after(view, module, segment)):
+                    return slack
+    raise NotAttachable(
+        f"no executable segment has {STUB_SIZE} spare bytes after it for our first instructions; "
+        "a relinked or dynamically linked build would have"
+    )
+
+
+def _slack_after(view: ProcessView, module: Module, segment: Segment) -> Slack | None:
+    page_end = page_up(segment.end)
+    address = page_end - STUB_SIZE
+    mapping = view.maps.at(address)
+    if address < segment.end or not mapping or not mapping.private_code:
+        return None
+    if any(page_down(other.address) < page_end and other.end > address for other in module.elf.of_type(PT_LOAD)):
+        return None
+    original = view.memory.read(address, STUB_SIZE)
+    if any(original):  # the file's next bytes show through here; anything else is someone's code
+        with module.open_file() as read:
+            if read(mapping.offset + address - mapping.start, STUB_SIZE) != original:
+                return None
+    return Slack(address, original, module.start, module.identity)

@@ -1,0 +1,158 @@
+"""One thread for each seized process, because the kernel ties a tracee to the thread that seized it."""
+
+import os
+import threading
+from collections.abc import AsyncIterator, Callable
+from contextlib import asynccontextmanager, suppress
+from typing import TypeVar
+
+import outcome
+import trio
+
+from attachd.process.handle import Process
+from attachd.protocol.errors import NotSeized, OperationInProgress, OperationTimedOut
+from attachd.tracer import ptrace
+
+T = TypeVar("T")
+
+OPERATION_SECONDS = 10.0
+_GRACE_SECONDS = 2.0
+_REAP_INTERVAL = 0.05
+_HIGHEST_PRIORITY = -20
+
+
+class Seizure:
+    """What an operation, on the worker's thread, shares with trio."""
+
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self.tids: set[int] = set()
+        self.abandoned = False  # nobody waits for the result: put the job back and stop
+
+    def check_wanted(self) -> None:
+        if self.abandoned:
+            raise OperationTimedOut("the operation was abandoned")
+
+    def reap_exited(self) -> None:
+        # An exec waits for the other threads to be reaped, and holds a lock that PTRACE_SEIZE needs.
+        # The worker may be blocked on that very lock, so another thread has to do the reaping.
+        for tid in self.tids - {self.process.pid}:
+            with suppress(OSError):
+                ptrace.reap(tid)
+
+
+class Worker:
+    """Runs one operation at a time. When its thread ends, the kernel frees whatever it still traces."""
+
+    def __init__(self, process: Process) -> None:
+        self._seizure = Seizure(process)
+        self._task: Callable[[], None] | None = None
+        self._handed_over = threading.Lock()
+        self._handed_over.acquire()
+        self._idle = trio.Event()
+        self._idle.set()
+        self._released = False
+        self._thread = threading.Thread(target=self._serve, name=f"ptrace-{process.pid}", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        with suppress(OSError):  # so that the threads that we resume do not delay the resuming of the rest
+            os.setpriority(os.PRIO_PROCESS, threading.get_native_id(), _HIGHEST_PRIORITY)
+        while self._handed_over.acquire() and (task := self._task):
+            self._task = None
+            task()
+            if self._released and self._seizure.abandoned:
+                return
+
+    async def run(self, operation: Callable[[Seizure], T], seconds: float = OPERATION_SECONDS) -> T:
+        if self._released:
+            raise NotSeized(f"process {self._seizure.process.pid} is not seized; attach to it first")
+        self._require_idle()
+        idle = self._idle = trio.Event()
+        token = trio.lowlevel.current_trio_token()
+        results: list[outcome.Outcome[T]] = []
+
+        def task() -> None:
+            results.append(outcome.capture(operation, self._seizure))
+            with suppress(trio.RunFinishedError):
+                token.run_sync_soon(idle.set)
+
+        self._seizure.abandoned = False
+        self._task = task
+        self._handed_over.release()
+        try:
+            await self._wait_until_idle(seconds)
+        finally:
+            self._seizure.abandoned = not idle.is_set()
+        if not idle.is_set():
+            raise OperationTimedOut(f"the operation took more than {seconds:g} s; see whether the job is stuck")
+        return results.pop().unwrap()
+
+    async def release(self) -> None:
+        """Ends and joins the thread."""
+        self._require_idle()
+        self._dismiss()
+        with trio.CancelScope(shield=True):
+            await trio.to_thread.run_sync(self._join, limiter=trio.CapacityLimiter(1))
+
+    async def close(self) -> None:
+        """Like `release`, but waits for an abandoned operation, and failing that leaves it to end alone."""
+        with trio.CancelScope(shield=True):
+            await self._wait_until_idle(_GRACE_SECONDS)
+            if self._idle.is_set():
+                await self.release()
+            else:
+                self._dismiss()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def _dismiss(self) -> None:
+        if not self._released:
+            self._released = True
+            if self._handed_over.locked():
+                self._handed_over.release()
+
+    def _require_idle(self) -> None:
+        if not self._idle.is_set():
+            raise _busy(self._seizure.process)
+
+    async def _wait_until_idle(self, seconds: float) -> None:
+        with trio.move_on_after(seconds):
+            while not self._idle.is_set():
+                with trio.move_on_after(_REAP_INTERVAL):
+                    await self._idle.wait()
+                    return
+                self._seizure.reap_exited()
+
+    def _join(self) -> None:
+        self._thread.join()
+        # join() returns just before the kernel ends the thread, and only that frees its tracees.
+        while os.path.exists(f"/proc/self/task/{self._thread.native_id}"):
+            os.sched_yield()
+
+
+_workers: dict[int, Worker] = {}
+
+
+def _busy(process: Process) -> OperationInProgress:
+    return OperationInProgress(f"another operation on process {process.pid} is under way; try again when it ends")
+
+
+def is_seized(process: Process) -> bool:
+    """True also while an operation that passed its deadline is still stuck in the kernel."""
+    return process.pid in _workers and _workers[process.pid].alive
+
+
+@asynccontextmanager
+async def seized(process: Process) -> AsyncIterator[Worker]:
+    if is_seized(process):
+        raise _busy(process)
+    worker = _workers[process.pid] = Worker(process)
+    try:
+        yield worker
+    finally:
+        await worker.close()
+        if not worker.alive and _workers.get(process.pid) is worker:
+            del _workers[process.pid]

@@ -1,0 +1,148 @@
+"""What the tracer knows about x86-64: registers, system calls, the stub and signal frames."""
+
+import ctypes
+import struct
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ptrace.binding.linux_struct import user_regs_struct
+from ptrace.syscall import SYSCALL_NAMES
+
+AUDIT_ARCH = 0xC000003E
+SYSCALL_NUMBERS: dict[str, int] = {name: number for number, name in SYSCALL_NAMES.items() if number < 512}
+SYSCALL_NUMBERS["epoll_pwait2"] = 441
+
+# The kernel's own results for a call that it will start again; the job never sees them.
+ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND, ERESTART_RESTARTBLOCK = 512, 513, 514, 516
+
+STUB_SIZE = 192
+
+_WORD = (1 << 64) - 1
+_USER_CODE_64 = 0x33
+_TRAP_FLAG = 0x100
+_SYSCALL = b"\x0f\x05"
+_ARGUMENTS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
+# `movabs` for each register that we, or the syscall instruction, change.
+_LOADS = {"rax": "48b8", "rcx": "48b9", "rdx": "48ba", "rsi": "48be", "rdi": "48bf"}
+_LOADS |= {"r8": "49b8", "r9": "49b9", "r10": "49ba", "r11": "49bb"}
+
+
+class Registers(ctypes.Structure):
+    _fields_ = user_regs_struct._fields_
+
+    def copy(self) -> "Registers":
+        return Registers.from_buffer_copy(self)
+
+    @property
+    def pc(self) -> int:
+        return int(self.rip)
+
+    @pc.setter
+    def pc(self, address: int) -> None:
+        self.rip = address
+
+    @property
+    def sp(self) -> int:
+        return int(self.rsp)
+
+    @property
+    def thread_pointer(self) -> int:
+        return int(self.fs_base)
+
+    @property
+    def syscall(self) -> int:
+        """The call that the thread is in; negative if none."""
+        return ctypes.c_int(self.orig_rax).value
+
+    @property
+    def result(self) -> int:
+        return ctypes.c_long(self.rax).value
+
+    @result.setter
+    def result(self, value: int) -> None:
+        self.rax = value & _WORD
+
+    @property
+    def arguments(self) -> tuple[int, ...]:
+        return tuple(getattr(self, name) for name in _ARGUMENTS)
+
+    @property
+    def is_user_thread(self) -> bool:
+        """False for io_uring's workers, which are listed as threads but never leave the kernel."""
+        return self.pc != 0
+
+    @property
+    def can_run_stub(self) -> bool:
+        return self.is_user_thread and self.cs == _USER_CODE_64 and not self.eflags & _TRAP_FLAG
+
+    def diverted(self, address: int, number: int = 0, arguments: tuple[int, ...] = ()) -> "Registers":
+        registers = self.copy()
+        registers.pc, registers.rax = address, number
+        registers.orig_rax = _WORD  # or the kernel would step back to restart the interrupted call
+        for name, value in zip(_ARGUMENTS, arguments + (0,) * (6 - len(arguments)), strict=True):
+            setattr(registers, name, value & _WORD)
+        return registers
+
+    def as_resumed(self) -> "Registers":
+        """What the kernel would make of these on the way back to the job, if no signal came."""
+        registers = self.copy()
+        if self.syscall >= 0 and -self.result in (ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND):
+            registers.pc, registers.rax = self.pc - len(_SYSCALL), self.orig_rax
+        elif self.syscall >= 0 and -self.result == ERESTART_RESTARTBLOCK:
+            registers.pc, registers.rax = self.pc - len(_SYSCALL), SYSCALL_NUMBERS["restart_syscall"]
+        return registers
+
+
+class Stub(NamedTuple):
+    """Runs one system call, then puts back the thread's signal mask and registers and jumps home.
+
+    So whenever the daemon dies, the thread finishes by itself. It touches no stack and no flag.
+    """
+
+    address: int  # the token lies here, as a C string
+
+    @property
+    def mask(self) -> int:
+        return self.address + 32
+
+    @property
+    def call(self) -> int:
+        return self.address + 40
+
+    @property
+    def way_home(self) -> int:
+        return self.call + len(_SYSCALL)
+
+    def assemble(self, token: bytes, saved: Registers, signal_mask: int) -> bytes:
+        home = saved.as_resumed()
+        code = struct.pack("<32sQ", token, signal_mask) + _SYSCALL
+        code += b"\x48\x8d\x35" + struct.pack("<i", self.mask - (self.way_home + 7))  # lea rsi, [mask]
+        code += b"\xb8" + struct.pack("<I", SYSCALL_NUMBERS["rt_sigprocmask"])  # mov eax
+        code += bytes.fromhex("bf02000000 ba00000000 41ba08000000")  # edi = SIG_SETMASK, edx = 0, r10d = 8
+        code += _SYSCALL
+        for name, load in _LOADS.items():
+            code += bytes.fromhex(load) + struct.pack("<Q", getattr(home, name))
+        code += b"\xff\x25\0\0\0\0" + struct.pack("<Q", home.pc)  # jmp [rip]
+        return code.ljust(STUB_SIZE, b"\0")
+
+
+class Interrupted(NamedTuple):
+    """Where a signal handler will return to."""
+
+    pc: int
+    sp: int
+
+
+# In struct sigcontext: rsp, rip, eflags, the selectors, four more words, and the address of the FPU state.
+_SIGCONTEXT_TAIL = struct.Struct("<3Q8x32xQ")
+_SELECTORS = struct.pack("<3H", _USER_CODE_64, 0, 0)
+
+
+def signal_frames(stack: bytes, address: int) -> Iterator[Interrupted]:
+    """The signal frames in a piece of stack. One whose handler has returned may still show."""
+    position = 23
+    while 0 <= (position := stack.find(_SELECTORS, position + 1)) <= len(stack) - 48:
+        sp, pc, _, fpu_state = _SIGCONTEXT_TAIL.unpack_from(stack, position - 24)
+        # The kernel puts the FPU state just above the frame, which tells a frame from a copy or from chance.
+        if (address + position) % 8 == 0 and 0 < fpu_state - (address + position) < 512:
+            yield Interrupted(pc, sp)

@@ -1,0 +1,16 @@
+"""The Python API of attachd; see docs/python-api.md. Names that start with an underscore are private.
+
+with attachctl.Client() as client:
+    client.attach([4312], probes=["cuda"])
+    ...
+    (target,) = client.detach([4312])
+    client.save([target["recording"]], "job.attachd")
+print(attachctl.report(["job.attachd"])["calls"])
+"""
+
+from attachctl._client import Client
+from attachctl._report import report
+from attachctl._types import Listing, Report, Target
+from attachd.protocol.errors import Error
+
+__all__ = ["Client", "Error", "Listing", "Report", "Target", "report"]

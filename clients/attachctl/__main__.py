@@ -1,0 +1,3 @@
+from attachctl._main import main
+
+raise SystemExit(main())

@@ -1,0 +1,75 @@
+"""The daemon's methods, typed."""
+
+import os
+from collections.abc import Iterable, Iterator
+from typing import BinaryIO, Self, cast
+
+from attachctl._output import Output
+from attachctl._private_daemon import connect
+from attachctl._types import Listing, Target
+
+
+class Client:
+    """A connection to a daemon; not for use by several threads at once.
+
+    A failure that concerns one process comes back in its `error`. Any other raises `attachctl.Error`.
+    """
+
+    def __init__(self, socket: str | os.PathLike[str] | None = None) -> None:
+        """Without `socket`: $ATTACHD_SOCKET, else the system's daemon, else a private one, started if need be."""
+        self._connection = connect(None if socket is None else os.fspath(socket))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def attach(
+        self,
+        pids: Iterable[int],
+        *,
+        probes: Iterable[str] | None = None,
+        funcs: Iterable[str] = (),
+        seconds: float | None = None,
+        trust_seccomp: bool = False,
+        until_closed: bool = False,
+    ) -> list[Target]:
+        """Returns once recording. With `until_closed`, the attachments end when this client does."""
+        reply = self._connection.call(
+            "Attach",
+            pids=list(pids),
+            probes=None if probes is None else list(probes),
+            funcs=list(funcs),
+            seconds=seconds,
+            trust_seccomp=trust_seccomp,
+            until_disconnect=until_closed,
+        )
+        return cast(list[Target], reply["targets"])
+
+    def detach(self, pids: Iterable[int]) -> list[Target]:
+        """Returns once the recordings are whole."""
+        return cast(list[Target], self._connection.call("Detach", pids=list(pids))["targets"])
+
+    def detach_all(self) -> list[Target]:
+        return cast(list[Target], self._connection.call("Detach", all=True)["targets"])
+
+    def inspect(self, pid: int) -> Target:
+        """Only reads: the process is not stopped."""
+        return cast(Target, self._connection.call("Inspect", pid=pid)["targets"][0])
+
+    def save(self, recordings: Iterable[str], path: str | os.PathLike[str]) -> None:
+        """Copies recordings, ended or not, into one file."""
+        with Output(path) as output:
+            output.write(self._open(recordings))
+
+    def _open(self, recordings: Iterable[str]) -> Iterator[tuple[str, BinaryIO]]:
+        for recording in dict.fromkeys(recordings):
+            self._connection.call("OpenRecording", id=recording)
+            yield f"recording {recording}", open(self._connection.take_descriptor(), "rb")  # noqa: SIM115 - the reader closes it
+
+    def list(self) -> Listing:
+        return cast(Listing, self._connection.call("List"))

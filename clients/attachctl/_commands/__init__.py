@@ -1,0 +1,50 @@
+"""One module a command. Its docstring is its help; `configure` adds its arguments, and `run` runs it."""
+
+import argparse
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+from attachctl._client import Client
+from attachctl._display import target_lines
+from attachctl._types import Target
+from attachd.protocol.errors import Error
+
+
+class UsageError(Error):
+    pass
+
+
+class Outcome(NamedTuple):
+    result: Mapping[str, object]  # for --json
+    lines: Callable[[], list[str]]  # for people
+    problems: tuple[str, ...] = ()
+    status: int = 0
+
+    @classmethod
+    def failure(cls, error: Error, status: int) -> "Outcome":
+        return cls({"targets": [], "error": error.as_json()}, list, (error.message,), status)
+
+    @classmethod
+    def of_targets(cls, targets: list[Target]) -> "Outcome":
+        problems = tuple(target["error"]["message"] for target in targets if target["error"])
+        status = 0 if not problems else 1 if len(problems) == len(targets) else 3
+        return cls({"targets": targets}, lambda: target_lines(targets), problems, status)
+
+    def also_failing(self, error: Error) -> "Outcome":
+        result = {**self.result, "error": error.as_json()}
+        return self._replace(result=result, problems=(*self.problems, error.message), status=1)
+
+
+def attach_as_asked(client: Client, arguments: argparse.Namespace, *, until_closed: bool) -> list[Target]:
+    return client.attach(
+        arguments.pids,
+        probes=arguments.probes,
+        funcs=arguments.funcs or (),
+        seconds=arguments.seconds,
+        trust_seccomp=arguments.trust_seccomp,
+        until_closed=until_closed,
+    )
+
+
+def recordings_of(targets: list[Target]) -> list[str]:
+    return [target["recording"] for target in targets if target["recording"]]

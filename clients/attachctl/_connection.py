@@ -1,0 +1,69 @@
+"""A Varlink connection to a daemon."""
+
+import os
+import socket
+
+from attachd.protocol import INTERFACE, framing
+from attachd.protocol.errors import DaemonUnavailable, Error, InvalidRequest, PermissionDenied
+from attachd.protocol.framing import Json
+
+# Every operation in the daemon has a far shorter deadline, so only a daemon that is stuck takes this long.
+_REPLY_SECONDS = 600
+
+
+class Connection:
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._decoder = framing.Decoder(framing.MAX_REPLY_BYTES)
+        self._descriptors: list[int] = []
+        self._socket = socket.socket(socket.AF_UNIX)
+        try:
+            self._socket.connect(path)
+        except OSError as error:
+            self.close()
+            if isinstance(error, PermissionError):
+                raise PermissionDenied(f"you may not use the daemon at {path}; run as root, or as its user") from None
+            cause = error.strerror or error
+            raise DaemonUnavailable(f"no daemon answers at {path}: {cause}; start attachd, or check the path") from None
+        self._socket.settimeout(_REPLY_SECONDS)
+
+    def close(self) -> None:
+        self._socket.close()
+        while self._descriptors:
+            os.close(self._descriptors.pop())
+
+    def call(self, method: str, interface: str = INTERFACE, **parameters: object) -> Json:
+        request = framing.encode({"method": f"{interface}.{method}", "parameters": parameters})
+        if len(request) > framing.MAX_REQUEST_BYTES:
+            raise InvalidRequest(f"the request is longer than {framing.MAX_REQUEST_BYTES} bytes; ask for less")
+        try:
+            self._socket.sendall(request)
+            reply = self._receive()
+        except (OSError, InvalidRequest) as error:
+            self.close()
+            raise DaemonUnavailable(f"the daemon at {self.path} did not answer ({error}); see its log") from None
+        except BaseException:
+            self.close()  # or the reply to this call would be taken for the next one's
+            raise
+        result: Json = reply.get("parameters", {})
+        if "error" in reply:
+            name = reply["error"].rpartition(".")[2]
+            raise Error(result.get("message") or f"the daemon refused the request: {name} {result}", name)
+        return result
+
+    def take_descriptor(self) -> int:
+        """The one that came with the last reply."""
+        if not self._descriptors:
+            raise DaemonUnavailable("the daemon's descriptor did not arrive; raise `ulimit -n`")
+        return self._descriptors.pop()
+
+    def _receive(self) -> Json:
+        while (reply := self._decoder.next_message()) is None:
+            data, descriptors, _, _ = socket.recv_fds(self._socket, 1 << 20, 1)
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, False)
+            self._descriptors += descriptors
+            if not data:
+                raise ConnectionError("it closed the connection")
+            self._decoder.feed(data)
+        return reply

@@ -1,0 +1,89 @@
+"""The demo, step by step."""
+
+import json
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from attachctl._client import Client
+from attachctl._commands import Outcome, recordings_of
+from attachctl._demo.snapshot import snapshot
+from attachctl._display import report_lines, target_lines
+from attachctl._report import report_on
+from attachd.protocol.errors import Error
+from attachd.protocol.framing import Json
+
+_STEPS = 100
+
+
+class DemoFailed(Error):
+    pass
+
+
+class _Job:
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        self._process = process
+        self.pid = process.pid
+
+    def run(self, steps: int) -> Json:
+        process = self._process
+        assert process.stdin and process.stdout and process.stderr
+        with suppress(BrokenPipeError):
+            print(steps, file=process.stdin, flush=True)
+        if not (line := process.stdout.readline()):
+            said = process.stderr.read().strip().splitlines() or ["it said nothing"]
+            raise DemoFailed(f"the demo's job failed: {said[-1]}; `attachctl demo --simulate` needs no GPU")
+        status: Json = json.loads(line)
+        return status
+
+
+@contextmanager
+def _started(simulate: bool) -> Iterator[_Job]:
+    command = [sys.executable, "-P", "-m", "attachctl._demo.job", *(["--simulate"] if simulate else [])]
+    pipe = subprocess.PIPE
+    with (
+        suppress(BrokenPipeError),
+        subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=pipe, text=True) as process,
+    ):
+        try:
+            yield _Job(process)
+        finally:
+            process.kill()
+
+
+def has_gpu() -> bool:
+    """Asked in a process of its own, because cuInit starts threads and holds the device."""
+    check = "from cuda.bindings import driver as d; exit(int(d.cuInit(0)[0]) or d.cuDeviceGetCount()[1] < 1)"
+    return subprocess.run([sys.executable, "-P", "-c", check], capture_output=True, check=False).returncode == 0
+
+
+def tell(socket: str | None, *, simulate: bool) -> Outcome:
+    simulate = simulate or not has_gpu()
+    with _started(simulate) as job, Client(socket) as client:
+        warm = job.run(_STEPS)  # by now it has cached its pointers into the driver, and its memory has settled
+        before = snapshot(job.pid)
+        attached = client.attach([job.pid], trust_seccomp=True, until_closed=True)
+        if attached[0]["error"]:
+            return Outcome.of_targets(attached)
+        launches = job.run(_STEPS)["launches"] - warm["launches"]
+        detached = client.detach([job.pid])
+        after = snapshot(job.pid)
+        report = report_on(client._open(recordings_of(detached)))
+        checks = {f"{name} as before": after[name] == value for name, value in before.items()}
+        checks["its results are correct"] = job.run(_STEPS)["correct"]
+    checks[f"all {launches:,} launches were counted"] = launches == sum(each["count"] for each in report["kernels"])
+
+    where = "the SIMULATED driver: no GPU is used" if simulate else f"the GPU: {warm['device']}"
+    lines = [
+        f"Started a cuda-python job, pid {job.pid}, on {where}.",
+        *("", *target_lines(attached), *target_lines(detached)),
+        *("", *report_lines(report)),
+        *("", "The job after the detach:"),
+        *(f"  {'ok' if passed else 'FAILED':6} {check}" for check, passed in checks.items()),
+    ]
+    unchanged = all(checks.values())
+    result = {**report, "targets": detached, "simulated": simulate, "device": warm["device"], "unchanged": unchanged}
+    if unchanged:
+        return Outcome(result, lambda: [*lines, "The job is unchanged."])
+    return Outcome(result, lambda: lines).also_failing(DemoFailed("the job is not as it was; please report this"))

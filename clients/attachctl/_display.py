@@ -1,0 +1,148 @@
+"""Results as text for a terminal. Whatever came from a job passes through `printable`."""
+
+import sys
+from collections.abc import Iterable, Sequence
+
+from attachctl._types import Call, Listing, Report, Target
+from attachd.protocol.text import printable
+
+_TOP_KERNELS = 20
+
+
+def say(*lines: str) -> None:
+    for line in lines:
+        print(printable(line))
+
+
+def complain(message: str) -> None:
+    print(f"attachctl: {printable(message)}", file=sys.stderr)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> list[str]:
+    """A heading that starts with > is aligned right."""
+    cells = [[heading.lstrip(">") for heading in headings], *([printable(str(cell)) for cell in row] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    layouts = [f"{'>' if heading[0] == '>' else '<'}{width}" for heading, width in zip(headings, widths, strict=True)]
+    return ["  ".join(map(format, row, layouts)).rstrip() for row in cells]
+
+
+def time_span(ns: float) -> str:
+    for unit, size in (("s", 1e9), ("ms", 1e6), ("us", 1e3)):
+        if ns >= size:
+            return f"{ns / size:,.1f} {unit}"
+    return f"{ns:.0f} ns"
+
+
+def size(count: int) -> str:
+    for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if count >> power:
+            return f"{count / (1 << power):,.1f} {unit}"
+    return f"{count} B"
+
+
+def subject(target: Target) -> str:
+    return f"{target['pid']} ({target['name']})" if target["name"] else str(target["pid"])
+
+
+def probe_lines(target: Target) -> list[str]:
+    rows = []
+    for name, probe in target["probes"].items():
+        count = len(probe["functions"])
+        functions = ", ".join(probe["functions"]) if count <= 4 else f"{count} functions"
+        details = "; ".join(filter(None, (functions, probe["reason"])))
+        rows.append((name, "active" if probe["active"] else "inactive", details))
+    return [f"  {line}" for line in table(("probe", "state", "details"), rows)[1:]]
+
+
+def target_line(target: Target) -> str:
+    facts = [target["state"] + (f" ({target['reason']})" if target["reason"] not in (None, "detached") else "")]
+    if target["pause_ms"]:
+        facts.append(f"paused {target['pause_ms']:.1f} ms")
+    if target["recording"]:
+        facts.append(f"recording {target['recording']}")
+    if target["events"] or target["dropped"]:
+        facts.append(f"{target['events']:,} events, {target['dropped']:,} dropped")
+    return f"{subject(target)}: {', '.join(facts)}"
+
+
+def target_lines(targets: list[Target]) -> list[str]:
+    lines = []
+    for target in targets:
+        if not target["error"] or target["state"] == "draining":
+            lines += [target_line(target), *(probe_lines(target) if target["state"] == "attached" else [])]
+    return lines
+
+
+def listing_lines(listing: Listing) -> list[str]:
+    targets = [
+        (
+            target["pid"],
+            target["name"],
+            target["state"],
+            ",".join(name for name, probe in target["probes"].items() if probe["active"]) or "-",
+            f"{target['events'] or 0:,}",
+            f"{target['dropped'] or 0:,}",
+            target["recording"] or "-",
+            target["reason"] or "",
+        )
+        for target in listing["targets"]
+    ]
+    recordings = [
+        (each["id"], each["pid"], each["name"], each["started"], size(each["bytes"]), "yes" if each["ended"] else "no")
+        for each in listing["recordings"]
+    ]
+    headings = (">PID", "NAME", "STATE", "PROBES", ">EVENTS", ">DROPPED", "RECORDING", "NOTE")
+    lines = table(headings, targets) if targets else ["Nothing is attached."]
+    if recordings:
+        lines += ["", *table(("RECORDING", ">PID", "NAME", "STARTED", ">SIZE", "ENDED"), recordings)]
+    return lines
+
+
+def report_lines(report: Report) -> list[str]:
+    lines = []
+    for process in report["processes"]:
+        state = "complete" if process["complete"] else f"INCOMPLETE ({process['reason']})"
+        span, dropped = time_span(process["duration_ns"]), process["dropped"]
+        lines.append(f"{process['pid']} ({process['name']}) on {process['host']}: {span}, {state}, {dropped:,} dropped")
+    lines += [f"damaged: {damage}" for damage in report["damage"]]
+    headings = (">PID", "PROBE", "CALL", ">COUNT", ">ERRORS", ">TOTAL", ">MEAN", ">BYTES", "NOTE")
+    lines += [
+        "",
+        *(table(headings, map(_call_row, report["calls"])) if report["calls"] else ["No calls were recorded."]),
+    ]
+    if kernels := sorted(report["kernels"], key=lambda kernel: -kernel["count"]):
+        rows = [(kernel["pid"], f"{kernel['count']:,}", kernel["name"]) for kernel in kernels[:_TOP_KERNELS]]
+        lines += ["", *table((">PID", ">LAUNCHES", "KERNEL"), rows)]
+        if len(kernels) > _TOP_KERNELS:
+            lines.append(f"and {len(kernels) - _TOP_KERNELS} more; --json has them all")
+    return lines
+
+
+def _call_row(call: Call) -> tuple[object, ...]:
+    notes = [
+        f"{count:,} x {_result_name(call['probe'], code)}" for code, count in call["results"].items() if code != "0"
+    ]
+    if call["unfinished"]:
+        notes.append(f"{call['unfinished']:,} did not return")
+    return (
+        call["pid"],
+        call["probe"],
+        call["name"],
+        f"{call['count']:,}",
+        f"{call['errors']:,}",
+        time_span(call["total_ns"]),
+        time_span(call["total_ns"] / call["count"]),
+        size(call["bytes"]) if call["bytes"] else "-",
+        ", ".join(notes[:4]),
+    )
+
+
+def _result_name(probe: str, code: str) -> str:
+    if probe in ("cuda", "gpu_mem"):
+        try:
+            from cuda.bindings.driver import CUresult  # slow, so only when there is an error to name
+
+            return f"{CUresult(int(code)).name} ({code})"
+        except (ImportError, ValueError):
+            pass
+    return f"result {code}"

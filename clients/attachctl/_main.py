@@ -1,0 +1,85 @@
+"""The `attachctl` command."""
+
+import argparse
+import io
+import json
+import os
+import sys
+from typing import NoReturn
+
+from attachctl._commands import Outcome, UsageError, attach, demo, detach, inspect, listing, record, report, save
+from attachctl._display import complain, say
+from attachd import __version__
+from attachd.protocol import SYSTEM_SOCKET
+from attachd.protocol.errors import Error
+
+COMMANDS = {
+    "record": record,
+    "attach": attach,
+    "detach": detach,
+    "inspect": inspect,
+    "list": listing,
+    "save": save,
+    "report": report,
+    "demo": demo,
+}
+_USAGE_ERRORS = ("UsageError", "UnknownProbe", "InvalidRequest", "InvalidParameter")
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UsageError(f"{message} (see `{self.prog} --help`)")
+
+
+def _parser() -> argparse.ArgumentParser:
+    # Before the command or after it; SUPPRESS keeps the one place from overwriting the other.
+    common = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
+    common.add_argument("--json", action="store_true", help="print one JSON object, also on failure")
+    common.add_argument(
+        "--socket", metavar="PATH", help=f"default: $ATTACHD_SOCKET, else {SYSTEM_SOCKET}, else a private daemon"
+    )
+    parser = _Parser(
+        prog="attachctl",
+        description="Profile a live job, and leave it as it was.",
+        epilog="Exit status: 0 done, 1 failed, 2 wrong usage, 3 done for some targets only.",
+        parents=[common],
+        allow_abbrev=False,
+    )
+    parser.add_argument("--version", action="version", version=f"attachctl {__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in COMMANDS.items():
+        about = module.__doc__
+        module.configure(commands.add_parser(name, help=about, description=about, parents=[common], allow_abbrev=False))
+    return parser
+
+
+def main() -> int:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    outcome = _run()
+    try:
+        if "--json" in sys.argv[1:]:
+            print(json.dumps(outcome.result))
+        else:
+            say(*outcome.lines())
+        sys.stdout.flush()
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # or Python reports it again on its way out
+        if not isinstance(error, BrokenPipeError):
+            complain(f"cannot write to standard output: {error.strerror}")
+            return 1
+    for problem in outcome.problems:
+        complain(problem)
+    return outcome.status
+
+
+def _run() -> Outcome:
+    try:
+        arguments = _parser().parse_args(namespace=argparse.Namespace(socket=None, json=False))
+        outcome: Outcome = COMMANDS[arguments.command].run(arguments)
+        return outcome
+    except KeyboardInterrupt:
+        return Outcome.failure(Error("interrupted; `attachctl list` shows what is attached", "Interrupted"), 1)
+    except Error as error:
+        return Outcome.failure(error, 2 if error.name in _USAGE_ERRORS else 1)

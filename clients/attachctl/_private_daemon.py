@@ -1,0 +1,105 @@
+"""Finds a daemon, and starts a private one for the user if there is no other."""
+
+import os
+import stat
+import sys
+import time
+
+from attachctl._connection import Connection
+from attachd.protocol import SYSTEM_SOCKET
+from attachd.protocol.errors import DaemonUnavailable
+
+IDLE_SECONDS = 30
+_START_SECONDS = 30
+
+
+def connect(socket: str | None) -> Connection:
+    if named := socket or os.environ.get("ATTACHD_SOCKET"):
+        return Connection(named)
+    try:
+        return Connection(SYSTEM_SOCKET)
+    except DaemonUnavailable:
+        return _connect_privately()
+
+
+def _connect_privately() -> Connection:
+    path = os.path.join(_runtime_folder(), "attachd.sock")
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        try:
+            connection = Connection(path)
+            connection.call("GetInfo", "org.varlink.service")  # it may be exiting just now
+            return connection
+        except DaemonUnavailable:
+            complaint = start_daemon(path, _state_folder())
+            # Another attachctl may be starting one too, or the last one may still be detaching.
+            if complaint and ("another daemon" not in complaint or time.monotonic() > deadline):
+                raise DaemonUnavailable(f"cannot start a private daemon: {complaint}") from None
+
+
+def start_daemon(socket: str, state: str) -> str | None:
+    """Returns once it listens, or with what it said as it failed."""
+    import subprocess
+
+    log_path = os.path.join(state, "daemon.log")
+    command = [sys.executable, "-P", "-m", "attachd", "--socket", socket, "--state-dir", state]
+    try:
+        os.makedirs(state, 0o700, exist_ok=True)
+        with open(log_path, "a+b") as log:
+            log_start = log.tell()
+            # The shell exits at once, so the daemon is nobody's child to wait for.
+            with subprocess.Popen(
+                ["/bin/sh", "-c", '"$@" &', "sh", *command, "--exit-when-idle", str(IDLE_SECONDS)],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd="/",
+                start_new_session=True,
+            ) as launcher:
+                if launcher.stdout and launcher.stdout.readline():
+                    return None
+            log.seek(log_start)
+            said = log.read().decode(errors="replace").strip().splitlines()
+    except OSError as error:
+        return f"{log_path}: {error.strerror}; set XDG_STATE_HOME to a folder that you can write"
+    complaints = [line.removeprefix("attachd: ") for line in said if line.startswith("attachd: ")]
+    return (complaints or said or [f"see {log_path}"])[-1]
+
+
+def _owned(variable: str) -> str | None:
+    """sudo and su may pass on another user's folders."""
+    path = os.environ.get(variable, "")
+    if not os.path.isabs(path):
+        return None
+    existing = path
+    while not os.path.exists(existing):
+        existing = os.path.dirname(existing)
+    return path if os.stat(existing).st_uid in (0, os.geteuid()) and os.access(existing, os.W_OK) else None
+
+
+def _runtime_folder() -> str:
+    base = _owned("XDG_RUNTIME_DIR")
+    folder = os.path.join(base, "attachd") if base and os.path.isdir(base) else f"/tmp/attachd-{os.geteuid()}"
+    try:
+        os.makedirs(folder, 0o700, exist_ok=True)
+        found = os.lstat(folder)
+    except OSError as error:
+        raise DaemonUnavailable(f"cannot create {folder}: {error.strerror}; set XDG_RUNTIME_DIR") from None
+    if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid() or found.st_mode & 0o077:
+        raise DaemonUnavailable(f"{folder} is not private to you; remove it, or set XDG_RUNTIME_DIR")
+    return folder
+
+
+def _state_folder() -> str:
+    import pwd
+
+    base = _owned("XDG_STATE_HOME")
+    if base is None:
+        try:
+            home = _owned("HOME") or pwd.getpwuid(os.geteuid()).pw_dir
+        except KeyError:
+            home = ""
+        if not os.access(home, os.W_OK):
+            return os.path.join(_runtime_folder(), "state")
+        base = os.path.join(home, ".local", "state")
+    return os.path.join(base, "attachd", os.uname().nodename)  # a cluster's hosts share their homes

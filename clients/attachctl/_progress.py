@@ -1,0 +1,59 @@
+"""Waiting for a recording: a line that shows its progress, and Ctrl-C to end it."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+from typing import Self
+
+from attachctl._types import Target
+
+_BAR_WIDTH = 20
+_ENDING_SIGNALS = {signal.SIGINT, signal.SIGTERM}
+
+
+class Interrupts:
+    """Holds Ctrl-C and SIGTERM back, so that they end the recording and never a call to the daemon."""
+
+    def __enter__(self) -> Self:
+        self.received = False
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_SIGNALS)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        while signal.sigtimedwait(_ENDING_SIGNALS, 0):
+            pass
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+    def wait(self, seconds: float) -> None:
+        self.received |= signal.sigtimedwait(_ENDING_SIGNALS, seconds) is not None
+
+
+class Progress:
+    """Draws only on a terminal."""
+
+    def __init__(self, seconds: float | None) -> None:
+        self._seconds = seconds
+        self._visible = sys.stderr.isatty() and os.environ.get("TERM") != "dumb"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._draw("")
+
+    def show(self, elapsed: float, targets: list[Target]) -> None:
+        events = sum(target["events"] or 0 for target in targets)
+        dropped = sum(target["dropped"] or 0 for target in targets)
+        clock = f"{elapsed:.0f} s"
+        if self._seconds:
+            clock = (
+                f"[{'#' * int(_BAR_WIDTH * elapsed / self._seconds):.<{_BAR_WIDTH}}] {elapsed:.0f}/{self._seconds:g} s"
+            )
+        self._draw(f"{clock}  {events:,} events, {dropped:,} dropped  (Ctrl-C ends)")
+
+    def _draw(self, text: str) -> None:
+        if self._visible:
+            with suppress(OSError):
+                columns = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+                print(f"\r{text[: columns - 1]}\x1b[K", end="", file=sys.stderr, flush=True)

@@ -1,0 +1,61 @@
+"""Compiles the package's C with Zig's toolchain, so that installing needs no system compiler."""
+
+import platform
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+
+ROOT = Path(__file__).parent
+COMMON = ["-target", "x86_64-linux-gnu.2.17", "-std=gnu11", "-O2", "-shared", "-fPIC", "-s"]
+WARNINGS = ["-Wall", "-Wextra", "-Werror"]
+FREESTANDING = [
+    "-nostdlib",
+    "-ffreestanding",
+    "-fno-stack-protector",
+    "-fvisibility=hidden",
+    # The job's vector and x87 registers are never touched, so never saved. Zig ignores -mgeneral-regs-only.
+    "-mcpu=x86_64-sse-sse2-mmx-x87+soft_float",
+    "-fasynchronous-unwind-tables",
+    "-fomit-frame-pointer",
+    "-Wl,--eh-frame-hdr,-z,defs,-z,max-page-size=4096",
+]
+LIBRARIES = {
+    "attachd/interposer/interposer.so": [
+        *FREESTANDING,
+        "attachd/interposer/hooks.c",
+        "attachd/interposer/entry_x86_64.S",
+    ],
+    "clients/attachctl/_demo/simulated_driver.so": [
+        "-mcpu=x86_64",
+        "-Wl,-soname,libcuda.so.1,-Bsymbolic",
+        "clients/attachctl/_demo/simulated_driver.c",
+    ],
+}
+
+
+def compile_libraries() -> None:
+    if (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        raise SystemExit(f"attachd runs on x86-64 Linux only; this is {platform.machine()} {sys.platform}")
+    for output, arguments in LIBRARIES.items():
+        # Renamed into place, because a running daemon has the old file mapped.
+        with tempfile.TemporaryDirectory(dir=(ROOT / output).parent) as scratch:
+            built = Path(scratch, Path(output).name)
+            command = [sys.executable, "-m", "ziglang", "cc", *COMMON, *WARNINGS, *arguments]
+            subprocess.run([*command, "-o", built], cwd=ROOT, check=True)
+            built.replace(ROOT / output)
+
+
+class NativeBuild(BuildHookInterface):  # type: ignore[type-arg]
+    def initialize(self, version: str, build_data: dict[str, Any]) -> None:
+        compile_libraries()
+        build_data["artifacts"] += list(LIBRARIES)
+        build_data["pure_python"] = False
+        build_data["tag"] = "py3-none-manylinux_2_17_x86_64"
+
+
+if __name__ == "__main__":
+    compile_libraries()
