@@ -18,7 +18,7 @@ _READS_OF_A_CHANGING_FORK = 5
 
 class Cleanup:
     def __init__(self, job: Process | None, journal: Journal) -> None:
-        self.job = job and Removal(job, journal)
+        self.job = Removal(job, journal) if job else None
         self._journal = journal
         self._unfinished: dict[tuple[int, int], Removal] = {}
         self._sweeps_due = 1

@@ -38,6 +38,8 @@ def resolve(view: ProcessView, request: str) -> tuple[Module, str, Symbol]:
     if "::" in request:
         raise UnknownSymbol(f"{request} is a C++ name; give the mangled one, as `nm` prints it")
     library, _, name = request.rpartition(":")
+    if not name:
+        raise UnknownSymbol(f"{request} names no function; write SYMBOL or LIBRARY:SYMBOL")
     modules = [module for module in view.modules if not library or _is_called(module, library)]
     if not modules:
         raise UnknownSymbol(f"it has not loaded {library}; `attachctl inspect` lists its libraries")

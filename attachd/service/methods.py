@@ -68,6 +68,8 @@ class Session:
             ends_with_client=given.flag("until_disconnect"),
         )
         probes.named(request.probes or [])
+        if request.probes == [] and not request.funcs:
+            raise InvalidRequest("nothing was asked for; name a probe or a function, or leave probes out")
         if len(request.funcs) > MAX_FUNCS:
             raise InvalidRequest(f"that is {len(request.funcs)} functions; ask for {MAX_FUNCS} at most")
         if request.seconds is not None and not 0 < request.seconds <= MAX_SECONDS:

@@ -41,7 +41,7 @@ def pid(text: str) -> int:
 
 
 def pids(text: str) -> list[int]:
-    return [pid(word) for word in text.replace(",", " ").split()]
+    return [pid(word) for word in words(text)]
 
 
 class Gather(argparse.Action):

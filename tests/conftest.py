@@ -1,0 +1,48 @@
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+from tests.support import rigs
+from tests.support.build import build
+from tests.support.daemons import Daemon
+from tests.support.jobs import Job
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _may_trace():
+    scope = Path("/proc/sys/kernel/yama/ptrace_scope")
+    forbidden = scope.exists() and int(scope.read_text()) >= (3 if os.geteuid() == 0 else 2)
+    rigs.need(not forbidden, "kernel.yama.ptrace_scope forbids tracing here: run as root, or lower it to 1")
+
+
+@pytest.fixture(scope="session")
+def daemon():
+    """Shared, so that each test also shows that earlier ones left it in working order."""
+    with Daemon() as shared:
+        yield shared
+
+
+@pytest.fixture
+def own_daemon():
+    with Daemon() as own:
+        yield own
+
+
+@pytest.fixture
+def cleanup():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def start(cleanup):
+    """Starts a program from tests/targets."""
+
+    def start(name, *arguments, **options):
+        if str(name).endswith(".py"):
+            return cleanup.enter_context(Job.python(name, *arguments, **options))
+        return cleanup.enter_context(Job(name if isinstance(name, Path) else build(name), *arguments, **options))
+
+    return start

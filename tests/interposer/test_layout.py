@@ -1,0 +1,75 @@
+import random
+import subprocess
+
+import pytest
+from iced_x86 import Decoder, InstructionInfoFactory, RegisterExt
+
+from attachd.interposer import layout
+from attachd.interposer.image import LIBRARY, load_image
+from attachd.interposer.placement import Placer
+from attachd.process.elf import PF_X, PT_LOAD, LoadedElf
+from attachd.protocol.errors import OutOfResources
+from attachd.recording import events
+from tests.support.build import ZIG
+
+
+def test_the_header_and_its_mirror_agree():
+    facts = {name: value for name, value in vars(layout).items() if name.isupper() and type(value) is int}
+    facts["offsetof(struct frame, start)"] = facts.pop("FRAME_TAIL_OFFSET")
+    facts["offsetof(struct config, pid)"] = facts.pop("TOKEN_BYTES")
+    facts |= {
+        member.name: member.value for kind in (layout.HookKind, layout.HookFlag, layout.CaptureOp) for member in kind
+    }
+    facts |= {f"sizeof(struct {name.lower()})": getattr(layout, name).size for name in ("CAPTURE", "HOOK", "CONFIG")}
+    records = {"event": layout.RING_EVENT, "open_call": layout.OPEN_CALL, "ring": layout.RING, "shared": layout.SHARED}
+    for name, record in records.items():
+        facts[f"sizeof(struct {name})"] = record.itemsize
+        for member, (_, offset) in record.fields.items():
+            facts[f"offsetof(struct {name}, {'sequence' if member == layout.SEQUENCE else member})"] = offset
+    facts |= {
+        "ABANDONED": events.ABANDONED,
+        "offsetof(struct frame, link)": "FRAME_SIZE",
+        "offsetof(struct frame, target)": "FRAME_TARGET",
+        "offsetof(struct private, forgotten)": layout.OPEN_CALLS * layout.OPEN_CALL.itemsize,
+        "EVENTS_OFFSET + RING_COUNT * RING_EVENTS * sizeof(struct event)": "REGION_SIZE",
+        "HOOKS_OFFSET + MAX_HOOKS * sizeof(struct hook) <= PRIVATE_OFFSET": 1,
+        "PRIVATE_OFFSET + sizeof(struct private) <= ALIVE_OFFSET": 1,
+        "SHARED_OFFSET + sizeof(struct shared) <= EVENTS_OFFSET": 1,
+    }
+    source = '#include <stddef.h>\n#include "layout.h"\n'
+    source += "".join(f'_Static_assert(({left}) == {right}, "");\n' for left, right in facts.items())
+    command = [*ZIG, "cc", "-xc", f"-I{LIBRARY.parent}", "-S", "-o", "-", "-"]
+    result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_interposer_needs_no_loader_and_touches_no_vector_register():
+    code = load_image().code
+    elf = LoadedElf(lambda address, size: code[address : address + size], 0)
+    needed, rela, jmprel, init, init_array = 1, 7, 23, 12, 25
+    assert not elf.dynamic.keys() & {needed, rela, jmprel, init, init_array}
+    (text,) = (segment for segment in elf.of_type(PT_LOAD) if segment.flags & PF_X)
+    info = InstructionInfoFactory()
+    used = {
+        use.register for each in Decoder(64, code[text.address : text.end]) for use in info.info(each).used_registers()
+    }
+    assert len(used) > 10
+    assert all(RegisterExt.is_gpr(register) or RegisterExt.is_segment_register(register) for register in used)
+
+
+def test_a_placement_is_in_reach_and_overlaps_nothing():
+    generator = random.Random(4)
+    for _ in range(300):
+        starts = (generator.randrange(1 << 20, 1 << 26) for _ in range(generator.randrange(30)))
+        taken = [range(start, start + generator.randrange(1, 1 << 20)) for start in starts]
+        within, placer = range(1 << 22, 1 << 25), Placer(list(taken))
+        for _ in range(3):
+            address = placer.place(8192, within)
+            assert address % 4096 == 0 and address in within and address + 8191 in within
+            assert not any(span.start < address + 8192 and address < span.stop for span in taken)
+            taken.append(range(address, address + 8192))
+
+
+def test_with_no_gap_a_placement_is_refused():
+    with pytest.raises(OutOfResources):
+        Placer([range(1 << 30), range((1 << 30) + 4096, 1 << 40)]).place(8192, range(1 << 32))

@@ -1,0 +1,72 @@
+import pytest
+
+from attachd.protocol import FUNC_STACK_BYTES
+from tests.support.build import build
+
+CALLS_PER_ROUND = {
+    **dict.fromkeys(("many_integers", "many_doubles", "extended", "by_value", "two_results", "variadic"), 1),
+    **dict.fromkeys(("sets_errno", "rip_relative", "calls_first", "tail_calls", "stack_alignment"), 1),
+    "leaves_registers": 1,
+    "branches_first": 2,
+    "recursive": 1000,
+    "tiny": 3 + 33,  # the 33 are at the very top of a stack, below an inaccessible page
+}
+
+
+@pytest.mark.parametrize("toolchain", ["x86_64-linux-gnu.2.17", "gcc"])
+def test_arguments_and_results_of_every_shape_pass_through(daemon, start, toolchain):
+    job = start(build("signatures", toolchain=toolchain))
+    job.ask()
+    before = job.snapshot()
+    daemon.attach(job.pid, funcs=list(CALLS_PER_ROUND))
+    job.ask()
+    detached = daemon.detach(job.pid)
+    assert {name: call["count"] for name, call in daemon.calls(detached).items()} == CALLS_PER_ROUND
+    (event,) = daemon.events(detached, "many_integers")
+    assert [event[key] for key in ("arg0", "arg1", "arg2", "arg3", "result")] == [1, 2, 3, 4, 385]
+    assert job.snapshot()["code bytes"] == before["code bytes"]
+    job.ask()
+
+
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        ("vfork", "returns twice"),
+        ("__vfork", "returns twice"),
+        ("setjmp", "returns twice"),
+        ("libc:__sigsetjmp", "returns twice"),
+        ("swapcontext", "returns twice"),
+        ("dlsym", "looks at its caller"),
+        ("dlopen", "looks at its caller"),
+        ("looks_at_caller", "looks at its caller"),
+        ("by_value_too_large", f"more than the {FUNC_STACK_BYTES} bytes"),
+        ("loops_to_entry", "a branch leads into"),
+        ("entered_midway", "a branch leads into"),
+        ("has_breakpoint", "breakpoint"),
+        ("syscall_first", "system call"),
+        ("too_short", "shorter than"),
+        ("variable", "not a function"),
+    ],
+)
+def test_what_a_hook_would_break_is_refused(daemon, start, function, reason):
+    job = start(build("signatures", "-Wl,--no-gc-sections", "-ldl"))
+    error = daemon.try_attach(job.pid, funcs=[function])["error"]
+    assert error["name"] == "CannotHook" and reason in error["message"]
+    job.ask()
+
+
+def test_help_states_the_limit_on_stack_arguments(daemon):
+    assert FUNC_STACK_BYTES >= 128
+    assert f"{FUNC_STACK_BYTES} bytes" in " ".join(daemon.run("attach", "--help").stdout.split())
+
+
+def test_func_turns_the_default_probes_off_unless_they_are_named(daemon, start):
+    job = start("obedient")
+    assert list(daemon.attach(job.pid, funcs=["hooked"])["probes"]) == ["func"]
+    daemon.detach(job.pid)
+    assert list(daemon.attach(job.pid, probes=["mem"], funcs=["libc.so.6:mmap64", "hooked"])["probes"]) == [
+        "mem",
+        "func",
+    ]
+    job.ask("map 8192")
+    assert daemon.calls(daemon.detach(job.pid))["mmap"]["count"] == 1

@@ -1,0 +1,86 @@
+import ctypes
+import os
+import random
+from contextlib import suppress
+
+import pytest
+
+from attachd.interposer.image import load_image
+from attachd.process import procfs
+from attachd.process.elf import STT_FUNC, BadElf, LoadedElf, SymbolTable
+from attachd.process.handle import Process
+from attachd.process.maps import Maps
+from attachd.process.modules import ProcessView
+from tests.support.build import build
+
+
+def reader(data):
+    def read(offset, size):
+        if not 0 <= offset <= offset + size <= len(data):
+            raise OSError("out of range")
+        return bytes(data[offset : offset + size])
+
+    return read
+
+
+def mutations(data, seed, count, spans):
+    generator = random.Random(seed)
+    for _ in range(count):
+        mutated = bytearray(data)
+        for _ in range(generator.randrange(1, 12)):
+            mutated[generator.choice(generator.choice(spans))] = generator.choice([0, 255, generator.randrange(256)])
+        yield mutated
+
+
+def test_symbols_are_where_the_loader_says():
+    libc = ctypes.CDLL("libc.so.6")
+    with Process(os.getpid()) as process, ProcessView(process) as view:
+        (module,) = (module for module in view.modules if module.is_libc)
+        assert view.modules[0].is_program
+        for name in ("mmap", "realpath", "pthread_cond_wait", "posix_spawn"):  # three have an older version too
+            assert module.exported(name).address == ctypes.cast(libc[name], ctypes.c_void_p).value
+        assert module.exported("mma") is module.exported("absent") is None
+
+
+@pytest.mark.parametrize("style", ["gnu", "sysv"])
+def test_both_hash_tables_are_read(start, style):
+    job = start(build("obedient", "-rdynamic", f"-Wl,--hash-style={style}"))
+    with Process(job.pid) as process, ProcessView(process) as view:
+        program = view.modules[0]
+        assert [program.exported("hooked_call")] == program.internal("hooked_call")
+        assert program.exported("hooked_call").type == STT_FUNC
+        assert program.exported("usleep") is None  # imported, not defined
+
+
+def test_a_damaged_object_in_memory_raises_only_what_callers_expect():
+    code, found = load_image().code, 0
+    dynamic = LoadedElf(reader(code), 0).of_type(2)[0]
+    for mutated in mutations(code, 7, 3000, [range(0x300), range(dynamic.address, dynamic.end)]):
+        with suppress(OSError, BadElf):
+            elf = LoadedElf(reader(mutated), 0)
+            found += elf.exported(b"hook_entry") is not None
+            assert elf.soname is None or len(elf.soname) <= 256
+            assert elf.build_id is None or isinstance(elf.build_id, str)
+    assert 0 < found < 3000
+
+
+def test_a_damaged_file_raises_only_what_callers_expect():
+    data, found = build("obedient").read_bytes(), 0
+    for mutated in mutations(data, 8, 1500, [range(64), range(len(data) - 2000, len(data))]):
+        with suppress(OSError, BadElf):
+            found += len(SymbolTable(reader(mutated), 0).named(b"hooked"))
+    assert 0 < found < 1500
+
+
+def test_a_name_cannot_pose_as_other_fields():
+    tail = procfs.read("/proc/self/stat").rpartition(b") ")[2]
+    stat = procfs.parse_stat(b"12 (a) Z 1 (\n) " + tail)
+    assert (stat.name, stat.parent) == (b"a) Z 1 (\n", os.getppid())
+
+
+def test_mappings_keep_odd_paths_and_are_found_by_address():
+    maps = Maps(b"1000-3000 r-xp 00001000 08:01 42     /a b\r\xff (deleted)\n5000-6000 rw-p 00000000 00:00 0 \n")
+    assert maps.at(0x2FFF).path == b"/a b\r\xff (deleted)"
+    assert maps.at(0xFFF) is maps.at(0x3000) is None
+    assert [mapping.start for mapping in maps.overlapping(0x2000, 0x5001)] == [0x1000, 0x5000]
+    assert maps.overlapping(0x3000, 0x5000) == []

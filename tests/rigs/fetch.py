@@ -1,0 +1,41 @@
+"""Fetches other people's binaries that the tests run against, into .rigs/. None of them is ever committed."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+RIGS = Path(__file__).parents[2] / ".rigs"
+DRIVERS = ("575.57.08", "590.48.01", "595.45.04")
+FROM_CONDA_FORGE = {f"driver-{version}": f"cuda-compat-impl={version}" for version in DRIVERS}
+FROM_CONDA_FORGE["glibc-2.17"] = "sysroot_linux-64=2.17"
+FROM_PYPI = {"cuda-headers": "nvidia-cuda-runtime>=13.2,<14"}
+
+
+def fetch(name, command_for):
+    folder = RIGS / name
+    if not (folder / ".whole").exists():
+        print(f"fetching the {name} rig", flush=True)
+        shutil.rmtree(folder, ignore_errors=True)
+        if subprocess.run(command_for(folder), check=False).returncode:
+            return False
+        (folder / ".whole").touch()
+    return True
+
+
+def main():
+    RIGS.mkdir(exist_ok=True)
+    pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
+    fetched = [fetch(name, lambda folder, spec=spec: [*pip, folder, spec]) for name, spec in FROM_PYPI.items()]
+    conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
+    if conda is None:
+        print("micromamba, mamba and conda are all missing, so the tests on NVIDIA's real driver will skip")
+        return 1
+    create = [conda, "create", "--quiet", "--yes", "--no-deps", "--override-channels", "-c", "conda-forge", "-p"]
+    for name, spec in FROM_CONDA_FORGE.items():
+        fetched.append(fetch(name, lambda folder, spec=spec: [*create, folder, spec]))
+    return 0 if all(fetched) else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,40 @@
+"""Compiles the programs in tests/targets, once for each version of their source."""
+
+import hashlib
+import os
+import subprocess
+import sys
+from functools import cache
+from pathlib import Path
+
+from tests.rigs.fetch import RIGS
+from tests.support import rigs
+
+TARGETS = Path(__file__).parents[1] / "targets"
+ZIG = (sys.executable, "-m", "ziglang")
+WARNINGS = ("-Wall", "-Wextra", "-Werror")
+
+
+def _compiler(toolchain, source):
+    if toolchain == "gcc":
+        return [rigs.program("g++" if source.suffix == ".cc" else "gcc")]
+    if toolchain == "musl-gcc":
+        return [rigs.program("musl-gcc", "musl-tools")]
+    return [*ZIG, "c++" if source.suffix == ".cc" else "cc", "-target", toolchain, "-fno-sanitize=all"]
+
+
+@cache
+def build(name, *flags, toolchain="x86_64-linux-gnu.2.17"):
+    """The default toolchain comes with the package's build, so it is always there."""
+    source = TARGETS / (name if "." in name else f"{name}.c")
+    headers = b"".join(header.read_bytes() for header in sorted(TARGETS.glob("*.h")))
+    digest = hashlib.sha256(source.read_bytes() + headers + repr((flags, toolchain)).encode()).hexdigest()[:12]
+    output = RIGS / "built" / digest / source.stem
+    if not output.exists():
+        output.parent.mkdir(parents=True, exist_ok=True)
+        partial = output.with_name(f"partial-{os.getpid()}")
+        command = [*_compiler(toolchain, source), "-O2", "-g", "-D_GNU_SOURCE", *WARNINGS, source, "-pthread", *flags]
+        result = subprocess.run([*command, "-o", partial], capture_output=True, text=True, check=False)
+        assert result.returncode == 0, result.stderr
+        partial.replace(output)
+    return output

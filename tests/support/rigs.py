@@ -1,0 +1,59 @@
+"""What a test may need beyond Python. A missing rig skips the test, except in CI, where it fails."""
+
+import importlib.util
+import os
+import shutil
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from attachd.tracer.seccomp import can_read_filters
+from tests.rigs.fetch import RIGS
+
+
+def need(present, remedy):
+    if not present:
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(remedy)
+
+
+def program(name, package=None):
+    path = shutil.which(name, path=os.environ["PATH"] + ":/usr/sbin:/sbin")
+    need(path, f"needs `{name}`: install {package or name}")
+    return path
+
+
+def module(name):
+    need(importlib.util.find_spec(name), f"needs {name}: run `.venv/bin/pip install {name}`")
+
+
+def system_file(pattern, package):
+    found = sorted(path for top in ("/usr/lib", "/usr/lib64") for path in Path(top).glob(pattern))
+    need(found, f"needs {pattern}: install {package}")
+    return found[0]
+
+
+def fetched(name, pattern):
+    found = sorted((RIGS / name).glob(pattern))
+    need(found, f"needs the {name} rig: install micromamba, and run `make test` with a network")
+    return found[0]
+
+
+def real_driver(version):
+    return fetched(f"driver-{version}", "cuda-compat/libcuda.so.1")
+
+
+def root():
+    need(os.geteuid() == 0, "needs root: run `sudo make test`")
+
+
+@cache
+def _can_make_namespaces():
+    command = ["unshare", "--mount", "--pid", "--user", "--fork", "true"]
+    return shutil.which("unshare") and subprocess.run(command, capture_output=True, check=False).returncode == 0
+
+
+def real_root():
+    root()
+    need(can_read_filters() and _can_make_namespaces(), "needs root outside any container, and `unshare`")
