@@ -2,10 +2,11 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+TORCH := torch==2.13.0
 NATIVE := attachd/interposer/interposer.so
 NATIVE_SOURCES := hatch_build.py $(wildcard attachd/interposer/*.[chS] clients/attachctl/_demo/*.c)
 
-.PHONY: demo test test-gpu gauntlet lint wheel clean
+.PHONY: demo test test-rigs test-gpu gauntlet lint wheel clean
 
 demo: $(VENV)/installed $(NATIVE)
 	$(BIN)/attachctl demo
@@ -13,9 +14,17 @@ demo: $(VENV)/installed $(NATIVE)
 test: $(VENV)/installed $(NATIVE) .rigs/fetched
 	$(BIN)/pytest -m "not gpu" $(TESTS)
 
+# What the tests need from PyPI but a newcomer's `make test` should not wait for.
+test-rigs: $(VENV)/installed
+	$(BIN)/pip install --quiet $(TORCH)
+
 test-gpu: $(VENV)/installed $(NATIVE)
 	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pip install --quiet torch triton; fi
 	$(BIN)/pytest -m gpu tests/gpu
+
+gauntlet: test-rigs $(NATIVE) .rigs/fetched
+	$(BIN)/pip install --quiet frida pyinjector
+	$(BIN)/python -m tests.gauntlet.long_form $(GAUNTLET)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
 """One job, from attach to detach."""
 
-import logging
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -11,22 +10,21 @@ from attachd.attachment import recovery
 from attachd.attachment.blocking import backoff, in_thread, read_job
 from attachd.attachment.checks import check_kind, viewing
 from attachd.attachment.cleanup import Cleanup
+from attachd.attachment.faults import as_error
 from attachd.attachment.install import PlanOutdated, install
 from attachd.attachment.leftovers import is_in_place
 from attachd.attachment.pausing import CHANGED, Pauser
 from attachd.attachment.plan import Plan, Request, describe_modules, plan_hooks
 from attachd.attachment.recorder import Recorder, RecordingFailed, describe_start, describe_threads
-from attachd.attachment.removal import UNPATCH_SECONDS, Removal
+from attachd.attachment.removal import UNPATCH_SECONDS
 from attachd.attachment.store import Store
 from attachd.interposer.rings import Rings
 from attachd.patching.journal import Journal
 from attachd.process.handle import Process
 from attachd.process.threads import read_threads
-from attachd.protocol.errors import Error, InternalError, NoSafeMoment, NoSuchProcess, OperationInProgress
+from attachd.protocol.errors import Error, NoSafeMoment, NoSuchProcess, OperationInProgress
 from attachd.protocol.framing import Json
 from attachd.tracer.pause import NotNow
-
-log = logging.getLogger(__name__)
 
 ATTACH_SECONDS = 3.0
 DRAIN_INTERVAL = 0.02
@@ -49,7 +47,7 @@ class Attachment:
         self.error: Error | None = None  # why the attach failed
         self.ready = trio.Event()  # recording, or refused
         self.ended = trio.Event()  # the recording is whole
-        self.finished = False  # nothing of ours is left anywhere
+        self._finished = trio.Event()
         self._store = store
         self._recorder: Recorder | None = None
         self._cleanup: Cleanup | None = None
@@ -93,6 +91,8 @@ class Attachment:
         if self.ended.is_set() and self._cleanup:
             self._cleanup.try_again()
             await self._cleanup.answered()
+            if self._cleanup.done:
+                await self._finished.wait()
         self.end(Ending(reason, complete=True))
         await self.ended.wait()
 
@@ -122,9 +122,9 @@ class Attachment:
         await self._start_recording(plan, rings)
 
     async def _prepare(self, process: Process, request: Request) -> Plan:
-        plan = await read_job(plan_hooks, process, request, self._store.journal_path(self.id))
+        plan = await read_job(process.pid, plan_hooks, process, request, self._store.journal_path(self.id))
         if self._recorder is None:
-            start = await read_job(describe_start, process, self.id, request.owner)
+            start = await read_job(process.pid, describe_start, process, self.id, request.owner)
             self._recorder = await in_thread(Recorder.create, self._store.recording_path(self.id), start)
         await in_thread(plan.journal.save)
         self.journal = plan.journal
@@ -133,7 +133,7 @@ class Attachment:
     async def _undo_failed_try(self, process: Process) -> None:
         assert self.journal
         with trio.move_on_after(UNPATCH_SECONDS):
-            await Removal(process, self.journal).run()
+            await Cleanup(process, self.journal).run()
             return
         raise NoSafeMoment("it changed during the attach, and then could not be paused; try again later")
 
@@ -182,7 +182,7 @@ class Attachment:
 
     async def _notice_exec(self, process: Process, journal: Journal) -> None:
         with suppress(Error, OSError):
-            if not await read_job(is_in_place, process, journal):
+            if not await read_job(process.pid, is_in_place, process, journal):
                 self._ending = Ending("the job replaced itself with another program (exec)", complete=False)
                 self._must_end.set()
 
@@ -201,9 +201,22 @@ class Attachment:
                 nursery.start_soon(self._cleanup.run)
                 await self._cleanup.answered()
             await self._finish_recording()
-            self.ready.set()
-            self.ended.set()
-        self.finished = True
+            if self._cleanup and not self._cleanup.done:
+                self.ready.set()
+                self.ended.set()
+        if self.journal:
+            self.journal.discard()
+
+    @property
+    def finished(self) -> bool:
+        """Nothing of ours is left anywhere."""
+        return self._finished.is_set()
+
+    def finish(self) -> None:
+        if self.process:
+            self.process.close()
+        for event in (self.ready, self.ended, self._finished):
+            event.set()
 
     async def _finish_recording(self) -> None:
         job = self._cleanup and self._cleanup.job
@@ -213,7 +226,9 @@ class Attachment:
             if job and job.state == "exited" and self._ending.complete:
                 self._ending = JOB_EXITED
             with suppress(Error, OSError, RecordingFailed):
-                for kind, content in (await read_job(_closing_notes, job.process) if job else {}).items():
+                for kind, content in (
+                    await read_job(job.process.pid, _closing_notes, job.process) if job else {}
+                ).items():
                     await in_thread(self._recorder.note, kind, content)
             self._ending = Ending(*await in_thread(self._recorder.finish, job.unreturned if job else {}, *self._ending))
 
@@ -237,6 +252,8 @@ class Attachment:
             return {}
         job = self._cleanup.job
         described: Json = {"state": job.state if job else "exited", "pause_ms": job and job.pauser.longest_pause_ms}
+        if described["state"] == "detached" and not self.finished:
+            described |= {"state": "draining", "reason": "its forks are being looked for"}
         for removal in self._cleanup.unfinished[:1]:
             if removal is job or described["state"] != "exited":
                 described["state"] = removal.state
@@ -250,13 +267,6 @@ class Attachment:
 def blank_target(pid: int, name: str | None = None) -> Json:
     unknown = dict.fromkeys(("reason", "pause_ms", "error", "recording", "events", "dropped"))
     return {"pid": pid, "name": name, "state": "detached", "probes": {}, **unknown}
-
-
-def as_error(error: Exception) -> Error:
-    if isinstance(error, Error):
-        return error
-    log.error("unexpected fault", exc_info=error)
-    return InternalError(f"attachd failed unexpectedly ({error!r}); the daemon's log has the details")
 
 
 def _closing_notes(process: Process) -> dict[str, Json]:

@@ -1,5 +1,7 @@
 """Keeps work that a job can block, such as any read of its memory, off trio's thread."""
 
+import threading
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import TypeVar, TypeVarTuple
@@ -13,13 +15,25 @@ Arguments = TypeVarTuple("Arguments")
 
 READ_SECONDS = 10.0
 
+# By thread: the PID that it is reading, and since when.
+_reads: dict[int, tuple[int, float]] = {}
 
-async def read_job(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+
+async def read_job(pid: int, function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """Gives up at a deadline, and leaves the thread behind; so `function` must change nothing."""
-    with trio.move_on_after(READ_SECONDS):
-        # A limiter of its own, so that threads stuck on one job never keep another waiting.
-        limiter = trio.CapacityLimiter(1)
-        return await trio.to_thread.run_sync(partial(function, *arguments), abandon_on_cancel=True, limiter=limiter)
+
+    def read() -> T:
+        _reads[threading.get_ident()] = (pid, time.monotonic())
+        try:
+            return function(*arguments)
+        finally:
+            del _reads[threading.get_ident()]
+
+    # While one thread is stuck on a job, no more are sent after it.
+    if not any(other == pid and time.monotonic() - since > READ_SECONDS for other, since in _reads.copy().values()):
+        with trio.move_on_after(READ_SECONDS):
+            # A limiter of its own, so that threads stuck on one job never keep another waiting.
+            return await trio.to_thread.run_sync(read, abandon_on_cancel=True, limiter=trio.CapacityLimiter(1))
     raise OperationTimedOut(f"reading it took more than {READ_SECONDS:g} s; look for a hung file system")
 
 
@@ -29,5 +43,6 @@ async def in_thread(function: Callable[[*Arguments], T], *arguments: *Arguments)
 
 
 def backoff(elapsed: float) -> float:
-    """How long to wait before the next try: soon at first, and ever more rarely."""
-    return min(max(elapsed / 4, 0.001), 60.0)
+    """How long to wait before the next try. It grows without bound, because each pause restarts the
+    time-outs of some calls, and pauses at a fixed interval would keep a longer one from ever firing."""
+    return max(elapsed / 4, 0.001)

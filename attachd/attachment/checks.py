@@ -38,7 +38,10 @@ def viewing(process: Process) -> Iterator[ProcessView]:
         thread = read_thread(process, process.live_thread())
         raise refusal_to_trace(process, thread._replace(tracer=0)) from None
     with view:
-        yield view
+        try:
+            yield view
+        finally:
+            view.check_current()
 
 
 def attachments_in(maps: Maps) -> set[str]:

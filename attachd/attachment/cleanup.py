@@ -1,45 +1,56 @@
 """Takes an attachment out of the job and out of every fork that inherited it."""
 
-from contextlib import suppress
-
 import trio
 
-from attachd.attachment.blocking import read_job
-from attachd.attachment.checks import attachments_in
+from attachd.attachment.blocking import backoff, read_job
+from attachd.attachment.leftovers import is_inherited
 from attachd.attachment.removal import Removal
 from attachd.patching.journal import Journal
-from attachd.process.family import forks_of, shares_memory_with_parent
+from attachd.process import procfs
+from attachd.process.family import forks_of
 from attachd.process.handle import Process
-from attachd.process.maps import Maps
-from attachd.protocol.errors import Error
+from attachd.protocol.errors import Error, NoSuchProcess, NotAttachable, PermissionDenied
 
+_PAUSES_AT_ONCE = 4
+# A fork may fork again and exit while we look, so one empty sweep proves nothing.
+_EMPTY_SWEEPS = 2
 _READS_OF_A_CHANGING_FORK = 5
 
 
 class Cleanup:
     def __init__(self, job: Process | None, journal: Journal) -> None:
-        self.job = Removal(job, journal) if job else None
         self._journal = journal
-        self._unfinished: dict[tuple[int, int], Removal] = {}
-        self._sweeps_due = 1
-        self._swept = trio.Event()
+        self._turns = trio.CapacityLimiter(_PAUSES_AT_ONCE)
+        self._unfinished: dict[int, Removal] = {}
+        self._must_sweep = True
+        self._sweeping = True
+        self.done = False
+        self._changed = trio.Event()
+        self.job = Removal(job, journal, self._turns) if job else None
+        if self.job:
+            self._unfinished[self.job.process.pid] = self.job
 
     @property
     def unfinished(self) -> list[Removal]:
         return list(self._unfinished.values())
 
     async def run(self) -> None:
+        """A process hands on what it holds until it is clean, so forks are looked for at each stage."""
         async with trio.open_nursery() as nursery:
             if self.job:
-                self._start(nursery, self.job)
-            await self._sweep(nursery)
-        self._journal.discard()
+                nursery.start_soon(self._remove, self.job)
+                await self.job.answered.wait()
+            while self._must_sweep or self._unfinished:
+                if self._must_sweep:
+                    await self._sweep_until_empty(nursery)
+                else:
+                    await self._changed.wait()
 
     async def answered(self) -> None:
         """Returns when every process is clean, or has had its time."""
-        while self._sweeps_due or not all(removal.answered.is_set() for removal in self.unfinished):
-            if self._sweeps_due:
-                await self._swept.wait()
+        while self._sweeping or not all(removal.answered.is_set() for removal in self.unfinished):
+            if self._sweeping:
+                await self._changed.wait()
             for removal in self.unfinished:
                 await removal.answered.wait()
 
@@ -47,56 +58,50 @@ class Cleanup:
         for removal in self.unfinished:
             removal.try_again()
 
-    def _start(self, nursery: trio.Nursery, removal: Removal) -> None:
-        self._unfinished[_key(removal.process)] = removal
-        self._sweeps_due += 1
-        nursery.start_soon(self._remove, nursery, removal)
+    def _announce(self) -> None:
+        self._changed.set()
+        self._changed = trio.Event()
 
-    async def _remove(self, nursery: trio.Nursery, removal: Removal) -> None:
-        """A process hands on what it holds until it is clean, so look for forks at each stage."""
-
-        async def run_then_sweep() -> None:
+    async def _remove(self, removal: Removal) -> None:
+        try:
             await removal.run()
-            del self._unfinished[_key(removal.process)]
+        finally:
+            del self._unfinished[removal.process.pid]
             if removal is not self.job:
                 removal.process.close()
-            if answered_early:
-                self._sweeps_due += 1
-                await self._sweep(nursery)
+        self._must_sweep = self._sweeping = True
+        self._announce()
 
-        answered_early = False
-        nursery.start_soon(run_then_sweep)
-        await removal.answered.wait()
-        answered_early = _key(removal.process) in self._unfinished
-        await self._sweep(nursery)
+    async def _sweep_until_empty(self, nursery: trio.Nursery) -> None:
+        began, empty = trio.current_time(), 0
+        while empty < _EMPTY_SWEEPS or self._must_sweep:
+            self._must_sweep = False
+            try:
+                empty = 0 if await self._sweep(nursery) else empty + 1
+            except (Error, OSError):
+                # Nobody waits for this, but the journal stays until a sweep has succeeded.
+                empty, self._sweeping = 0, False
+                self._announce()
+                await trio.sleep(backoff(trio.current_time() - began))
+        self._sweeping, self.done = False, not self._unfinished
+        self._announce()
 
-    async def _sweep(self, nursery: trio.Nursery) -> None:
-        with suppress(Error):
-            for fork in await read_job(self._heirs):
-                if _key(fork) in self._unfinished:
-                    fork.close()
-                else:
-                    self._start(nursery, Removal(fork, self._journal))
-        self._sweeps_due -= 1
-        self._swept.set()
-        self._swept = trio.Event()
+    async def _sweep(self, nursery: trio.Nursery) -> bool:
+        job, found = self._journal.process, False
+        for pid in await read_job(job.pid, forks_of, job.stack_start, self._journal.attached_ticks):
+            if pid != job.pid and pid not in self._unfinished and (heir := await read_job(pid, self._heir, pid)):
+                self._unfinished[pid] = Removal(heir, self._journal, self._turns)
+                nursery.start_soon(self._remove, self._unfinished[pid])
+                found = True
+        return found
 
-    def _heirs(self) -> list[Process]:
-        heirs = []
-        for fork in forks_of(self._journal.process.stack_start, self._journal.attached_ticks):
-            if fork.pid != self._journal.process.pid and self._is_heir(fork):
-                heirs.append(fork)
-            else:
-                fork.close()
-        return heirs
-
-    def _is_heir(self, fork: Process) -> bool:
+    def _heir(self, pid: int) -> Process | None:
         for _ in range(_READS_OF_A_CHANGING_FORK):
-            with suppress(OSError):
-                # A vfork child's memory is its parent's, and is cleaned with the parent stopped.
-                return not shares_memory_with_parent(fork) and self._journal.id in attachments_in(Maps.of(fork))
-        return False
-
-
-def _key(process: Process) -> tuple[int, int]:
-    return process.pid, process.start_ticks
+            try:
+                with Process(pid) as fork:
+                    return fork.copy() if is_inherited(fork, self._journal) else None
+            except (NoSuchProcess, NotAttachable, PermissionDenied, PermissionError):
+                break
+            except procfs.GONE:
+                continue
+        return None

@@ -14,7 +14,7 @@ from attachd.patching.x86_64 import JUMP_SIZE
 from attachd.protocol.errors import NotAttachable, OutOfResources
 from attachd.tracer.pause import NotNow, Pause
 from attachd.tracer.remote import CallFailed, borrowed
-from attachd.tracer.stacks import Stacks
+from attachd.tracer.stacks import Position, Stacks
 
 # Where a thread's id lies in its thread block: glibc, musl 1.2, musl 1.1. Each is checked before use.
 _TID_OFFSETS = (0x2D0, 0x30, 0x38)
@@ -27,7 +27,9 @@ class PlanOutdated(Exception):
 
 def install(pause: Pause, plan: Plan) -> Rings:
     _check_unchanged(pause, plan)
-    _check_prologues_free(pause, plan)
+    stacks = Stacks(pause, plan.maps)
+    positions, moves = stacks.positions(), {old: new for patch in plan.journal.patches for old, new in patch.moves}
+    _check_movable(plan, positions, moves)
     for thread in map(pause.facts, pause.threads):
         policy = pause.policy(thread)
         for call in HOOK_CALLS:
@@ -35,7 +37,10 @@ def install(pause: Pause, plan: Plan) -> Rings:
     pause.seizure.check_wanted()
     try:
         rings = _map(pause, plan)
-        _patch(pause, plan)
+        # Moved before the jumps are written, so that the job is sound after every single step.
+        stacks.move(positions, moves)
+        for patch in plan.journal.patches:
+            patch.apply(pause.memory)
     except CallFailed as failure:
         raise _explain(failure) from None
     except (NotNow, OSError) as error:
@@ -50,13 +55,11 @@ def _check_unchanged(pause: Pause, plan: Plan) -> None:
         raise PlanOutdated("its libraries keep changing")
 
 
-def _check_prologues_free(pause: Pause, plan: Plan) -> None:
-    """A thread that is stopped inside a prologue can be moved; one that will return there cannot."""
+def _check_movable(plan: Plan, positions: list[Position], moves: dict[int, int]) -> None:
     inside = {patch.address + offset: patch for patch in plan.journal.patches for offset in range(1, JUMP_SIZE)}
-    stopped = ((tid, registers.pc) for tid, registers in pause.threads.items() if registers.pc not in plan.moves)
-    for tid, pc in (*stopped, *Stacks(pause, plan.maps).return_points()):
-        if pc in inside:
-            raise NotNow(f"thread {tid} will resume inside the first bytes of {inside[pc].name}")
+    for tid, pc, _ in positions:
+        if pc in inside and pc not in moves:
+            raise NotNow(f"thread {tid} will resume in the middle of an instruction of {inside[pc].name}")
 
 
 def _map(pause: Pause, plan: Plan) -> Rings:
@@ -75,14 +78,6 @@ def _map(pause: Pause, plan: Plan) -> Rings:
         cleanup.callback(os.close, memfd)
         set_alive(pause.memory, main, True)
         return Rings(memfd, journal.token)
-
-
-def _patch(pause: Pause, plan: Plan) -> None:
-    for tid, registers in pause.threads.items():
-        if registers.pc in plan.moves:
-            pause.move(tid, plan.moves[registers.pc])
-    for patch in plan.journal.patches:
-        patch.apply(pause.memory)
 
 
 def _find_tid_offset(pause: Pause) -> int:

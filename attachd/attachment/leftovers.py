@@ -8,6 +8,7 @@ from attachd.interposer.mapping import Region
 from attachd.interposer.open_calls import OpenCall, read_open_calls
 from attachd.patching.journal import Journal
 from attachd.patching.x86_64_flow import first_code_address_taken
+from attachd.process.family import shares_memory_with_parent
 from attachd.process.handle import Process
 from attachd.process.maps import Maps
 from attachd.process.memory import Memory
@@ -33,7 +34,7 @@ def survey(process: Process, journal: Journal) -> Leftovers | None:
     """None if the process is clean."""
     with viewing(process) as view:
         memory, token = view.memory, journal.token
-        regions = [region for region in journal.regions if _is_mapped(view, region, token)]
+        regions = [region for region in journal.regions if _is_mapped(view.maps, region, token)]
         descriptors = memfd.our_descriptors(view.directory, token)
         has_stub = any(slack.holds_stub(memory, token) for slack in journal.slacks)
         if not (regions or descriptors or has_stub):
@@ -51,9 +52,17 @@ def survey(process: Process, journal: Journal) -> Leftovers | None:
         )
 
 
-def _is_mapped(view: ProcessView, region: Region, token: bytes) -> bool:
-    mapping = view.maps.at(region.start)
+def _is_mapped(maps: Maps, region: Region, token: bytes) -> bool:
+    mapping = maps.at(region.start)
     return mapping is not None and mapping.path == memfd.path_of(token)
+
+
+def is_inherited(fork: Process, journal: Journal) -> bool:
+    # A vfork child's memory is its parent's, and is cleaned with the parent stopped.
+    if shares_memory_with_parent(fork):
+        return False
+    maps = Maps.of(fork)
+    return any(_is_mapped(maps, region, journal.token) for region in journal.regions)
 
 
 def _coroutine_marks(view: ProcessView) -> list[bytes]:
@@ -80,5 +89,4 @@ def is_in_place(process: Process, journal: Journal) -> bool:
     with Memory(process.live_dir()) as memory:
         if journal.main_region.is_present(memory, journal.token):
             return True
-    mapping = Maps.of(process).at(journal.main_region.start)
-    return mapping is not None and mapping.path == memfd.path_of(journal.token)
+    return _is_mapped(Maps.of(process), journal.main_region, journal.token)

@@ -25,6 +25,10 @@ class Pauser:
     def longest_pause_ms(self) -> float:
         return round(self._attempts.longest_pause_ms, 3)
 
+    @property
+    def pauses(self) -> int:
+        return self._attempts.pauses
+
     async def run(self, operation: Callable[[Pause], T]) -> T:
         """Each try has a worker of its own, because only its end frees a thread that never stopped."""
 

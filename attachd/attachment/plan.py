@@ -43,7 +43,6 @@ class Plan:
     journal: Journal
     contents: dict[int, bytes]  # of the memfd, by offset
     expected: dict[int, bytes]  # what the job's memory must still hold when it is paused
-    moves: dict[int, int]
     keep_descriptor_at: int | None
     maps: Maps
     threads: list[ThreadFacts]
@@ -55,8 +54,8 @@ def plan_hooks(process: Process, request: Request, journal_path: Path) -> Plan:
     with viewing(process) as view:
         threads = list(read_threads(process).values())
         check_enterable(view, threads, request.trust_seccomp)
-        if not any(module.is_program for module in view.modules):
-            raise NotNow("it is in an exec")
+        if view.is_starting:
+            raise NotNow("it has not finished starting")
         selection = Selection(view, any(thread.shadow_stack for thread in threads))
         selection.add_requested(request.probes, request.funcs)
         selection.require_something()
@@ -93,9 +92,8 @@ def _assemble(
     )
     expected = {site.module.start: site.module.identity for site in sites}
     expected |= {site.prologue.address: site.prologue.code for site in sites}
-    moves = {old: new for slot in slots for old, new in slot.moves.items()}
     notes = {"hooks": {"hooks": _describe(sites)}, "modules": describe_modules(view)}
-    return Plan(journal, contents, expected, moves, keep_at, view.maps, threads, notes)
+    return Plan(journal, contents, expected, keep_at, view.maps, threads, notes)
 
 
 def _lay_out(
@@ -135,7 +133,7 @@ def _patch(maps: Maps, site: Site, slot: Slot) -> Patch:
     (mapping,) = maps.overlapping(address, address + 1)
     file_offset = mapping.offset + address - mapping.start
     original = site.prologue.code[: len(slot.jump)]
-    return Patch(site.name, address, original, slot.jump, mapping.inode, file_offset, site.for_unwinder)
+    return Patch(site.name, address, original, slot.jump, mapping.inode, file_offset, site.for_unwinder, slot.moves)
 
 
 def _describe(sites: list[Site]) -> list[Json]:

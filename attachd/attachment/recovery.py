@@ -37,7 +37,7 @@ def resume_recording(path: Path) -> Recorder | None:
 async def reopen_rings(process: Process, journal: Journal) -> Rings | None:
     """None if the job has closed the descriptor that we left with it."""
     with suppress(Error, OSError):
-        return await read_job(_reopen_rings, process, journal)
+        return await read_job(process.pid, _reopen_rings, process, journal)
     return None
 
 

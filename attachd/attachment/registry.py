@@ -7,9 +7,10 @@ from contextlib import suppress
 import trio
 
 from attachd.attachment import recovery
-from attachd.attachment.attachment import Attachment, Ending, as_error, blank_target
+from attachd.attachment.attachment import Attachment, Ending, blank_target
 from attachd.attachment.blocking import in_thread, read_job
 from attachd.attachment.checks import attachments_in
+from attachd.attachment.faults import as_error
 from attachd.attachment.inspection import inspect
 from attachd.attachment.plan import Request
 from attachd.attachment.removal import UNPATCH_SECONDS, Removal
@@ -77,7 +78,7 @@ class Registry:
     async def attach(self, pid: int, request: Request) -> Json:
         name = None
         try:
-            process = await read_job(Process, pid)
+            process = await read_job(pid, Process, pid)
             name = process.name
             try:
                 await self._make_room_in(process)
@@ -97,7 +98,7 @@ class Registry:
         attachment = self._by_pid.get(pid)
         try:
             if attachment is None:
-                with await read_job(Process, pid):
+                with await read_job(pid, Process, pid):
                     raise NotAttached("this daemon is not attached to it; `attachctl list` shows what is")
             await attachment.detach("detached")
         except Error as error:
@@ -114,10 +115,10 @@ class Registry:
 
     async def inspect(self, pid: int) -> Json:
         try:
-            with await read_job(Process, pid) as process:
+            with await read_job(pid, Process, pid) as process:
                 attachment = self._attachment_to(process)
                 target = attachment.describe() if attachment else blank_target(pid, process.name)
-                return target | await read_job(lambda: inspect(process, attached=attachment is not None))
+                return target | await read_job(pid, lambda: inspect(process, attached=attachment is not None))
         except (Error, OSError) as failure:
             if (ended := self._by_pid.get(pid)) and ended.ended.is_set():
                 return ended.describe()
@@ -166,7 +167,7 @@ class Registry:
         if not self._unfinished:
             return
         with suppress(OSError), trio.move_on_after(UNPATCH_SECONDS):
-            for inherited in await read_job(_inherited_by, process):
+            for inherited in await read_job(process.pid, _inherited_by, process):
                 if (parent := self._unfinished.get(inherited)) and parent.journal and parent.pid != process.pid:
                     await Removal(process, parent.journal).run()
 
@@ -181,13 +182,9 @@ class Registry:
             await life(attachment)
         except Exception as error:  # one job's fault must not end the others'; its journal stays
             attachment.error = as_error(error)
-            attachment.ready.set()
-            attachment.ended.set()
         finally:
-            attachment.finished = True
+            attachment.finish()
             del self._unfinished[attachment.id]
-            if attachment.process:
-                attachment.process.close()
             if attachment.error and self._by_pid.get(attachment.pid) is attachment:
                 del self._by_pid[attachment.pid]
             for pid in [pid for pid, each in self._by_pid.items() if each.finished][:-_MAX_ENDED]:

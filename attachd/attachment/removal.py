@@ -6,6 +6,7 @@ from typing import Literal
 import trio
 
 from attachd.attachment.blocking import backoff, in_thread, read_job
+from attachd.attachment.faults import as_error
 from attachd.attachment.leftovers import Leftovers, still_waiting, survey
 from attachd.attachment.pausing import CHANGED, Pauser
 from attachd.interposer.mapping import set_alive, unmap_interposer
@@ -18,6 +19,7 @@ from attachd.tracer.pause import NotNow, Pause
 from attachd.tracer.remote import CallFailed, borrowed
 from attachd.tracer.seccomp import Call
 from attachd.tracer.stacks import Stacks
+from attachd.tracer.worker import is_seized
 
 # How long a detach waits before it answers `draining`: to unpatch, and then for calls to return.
 UNPATCH_SECONDS = 3.0
@@ -37,7 +39,8 @@ class _CallsOpen(Exception):
 
 
 class Removal:
-    def __init__(self, process: Process, journal: Journal) -> None:
+    def __init__(self, process: Process, journal: Journal, turns: trio.CapacityLimiter | None = None) -> None:
+        self._turns = turns or trio.CapacityLimiter(1)
         self.process = process
         self.pauser = Pauser(process, journal.trust_seccomp)
         self.state: Literal["draining", "resident", "detached", "exited"] = "draining"
@@ -49,6 +52,7 @@ class Removal:
         self._unpatched_at: float | None = None
         self._began = trio.current_time()
         self._wait = trio.CancelScope()
+        self._pauses_seen = 0
         # Threads that were in our code at every pause since the unpatching. No other can be in a hook.
         self._may_be_in_hook: set[int] | None = None
 
@@ -59,6 +63,8 @@ class Removal:
             while self.state != "detached":
                 await self._try()
             nursery.cancel_scope.cancel()
+        if self.state != "detached":
+            self.state = "exited"
         self.reason = self.error = None
         self.answered.set()
 
@@ -69,15 +75,16 @@ class Removal:
 
     async def _until_exit(self, scope: trio.CancelScope) -> None:
         await self.process.wait_for_exit()
-        self.state = "exited"
         scope.cancel()
 
     async def _try(self) -> None:
         self._wait = trio.CancelScope()
         blockers: dict[OpenCall, bool] = {}
         try:
-            await self._remove()
-            self.state = "detached"
+            async with self._turns:
+                # Clean is what a survey says: a stub that a dead daemon left may act between survey and pause.
+                if not await self._remove() or not await self._remove():
+                    self.state = "detached"
             return
         except (_MustStay, SeccompRefused, NotAttachable, CallFailed) as obstacle:
             self.state, self.reason = "resident", str(obstacle)
@@ -86,6 +93,8 @@ class Removal:
         except (NotNow, Error, OSError) as obstacle:
             self.state, self.reason = "draining", str(obstacle)
             self.error = obstacle if isinstance(obstacle, Error) else NoSafeMoment(self.reason)
+        except Exception as fault:
+            self.state, self.reason = "resident", as_error(fault).message
         if self._unpatched_at is not None:
             self.error = None
         with self._wait:
@@ -97,11 +106,14 @@ class Removal:
             await trio.sleep_forever()
         elapsed = self._answer_if_due()
         if not blockers:
-            await trio.sleep(backoff(elapsed))
+            # A try that was turned away before it stopped anything cost the job nothing.
+            stopped = self.pauser.pauses != self._pauses_seen
+            self._pauses_seen = self.pauser.pauses
+            await trio.sleep(backoff(elapsed) if stopped else min(backoff(elapsed), _MIN_SECONDS_BETWEEN_LOOKS))
             return
         # A longjmp shows only in a pause, so look now and then even if nothing seems to change.
         with trio.move_on_after(max(elapsed, _MIN_SECONDS_BETWEEN_LOOKS)), suppress(Error, OSError):
-            while await read_job(still_waiting, self.process, self._journal, blockers):
+            while await read_job(self.process.pid, still_waiting, self.process, self._journal, blockers):
                 await trio.sleep(min(backoff(self._answer_if_due()), _MAX_POLL_SECONDS))
 
     def _answer_if_due(self) -> float:
@@ -114,9 +126,12 @@ class Removal:
             self.answered.set()
         return elapsed
 
-    async def _remove(self) -> None:
+    async def _remove(self) -> bool:
+        """Says whether there was anything to remove."""
+        if is_seized(self.process):
+            raise NotNow("an earlier operation on it has not ended")
         try:
-            leftovers = await read_job(survey, self.process, self._journal)
+            leftovers = await read_job(self.process.pid, survey, self.process, self._journal)
         except CHANGED:
             raise NotNow("its threads keep changing") from None
         if leftovers:
@@ -131,6 +146,7 @@ class Removal:
                     self._unpatched_at = trio.current_time()
         for loan in self._journal.loans:
             loan.withdraw(self.process.pid)
+        return leftovers is not None
 
     def _undo(self, pause: Pause, leftovers: Leftovers) -> None:
         """Runs on the worker's thread."""
@@ -143,7 +159,10 @@ class Removal:
             if not patch.for_unwinder:
                 patch.undo(memory)
 
-        inside = _threads_inside(pause, stacks, [part.span for part in regions] + [stub.span for stub in stubs])
+        restored = (patch for patch in patches if memory.holds(patch.address, patch.original))
+        positions = stacks.move(stacks.positions(), {new: old for patch in restored for old, new in patch.moves})
+        spans = [part.span for part in regions] + [stub.span for stub in stubs]
+        inside = {tid for tid, pc, _ in positions if any(pc in span for span in spans)}
         self._may_be_in_hook = inside if self._may_be_in_hook is None else inside & self._may_be_in_hook
         if journal.main_region in regions:
             self._check_not_overwritten(pause, stacks)
@@ -152,7 +171,7 @@ class Removal:
             for patch in patches:
                 patch.undo(memory)
         if inside:
-            raise NotNow(f"thread {min(inside)} is in our code")
+            raise NotNow(f"thread {min(inside)} is in our code, or a signal handler may return there")
         if not all(region.holds_only_ours(leftovers.maps, journal.token) for region in regions):
             raise _MustStay("the job has mapped something of its own over a part of our region")
 
@@ -187,8 +206,3 @@ class Removal:
             raise _CallsOpen(f"thread {call.thread} has not yet returned from {name}", blockers)
         if leftovers.copies_stacks and table.forgotten:
             raise NotNow("a greenlet may yet return from a hooked call")
-
-
-def _threads_inside(pause: Pause, stacks: Stacks, spans: list[range]) -> set[int]:
-    positions = [(tid, registers.pc) for tid, registers in pause.threads.items()]
-    return {tid for tid, pc in (*positions, *stacks.return_points()) if any(pc in span for span in spans)}

@@ -1,6 +1,6 @@
 /* What a hook does before and after the real call. It never blocks, allocates or locks. */
+#include "events.h"
 #include "region.h"
-#include "rings.h"
 #include "unwind.h"
 
 #define STEP_ASIDE (-1)
@@ -16,10 +16,15 @@ static inline uint32_t this_thread(void)
     return (uint32_t)system_call(SYS_GETTID, 0, 0, 0, 0);
 }
 
+static inline struct thread_note *note_of(uint32_t thread)
+{
+    return &PRIVATE->threads[thread % THREAD_NOTES];
+}
+
 /* A vfork child shares all memory, its thread block too, so only the kernel can tell it from the job. */
 static inline bool in_vfork_child(const struct hook *hook, uint32_t thread)
 {
-    uint32_t *mark = &PRIVATE->vforking[thread % VFORK_MARKS];
+    uint32_t *mark = &note_of(thread)->vforking;
     uint32_t marked = LOAD(*mark);
     if (!marked && !(hook->flags & CHECK_PID) && CONFIG->tid_offset)
         return false;
@@ -38,38 +43,18 @@ static inline long stack_bytes_to_forward(const struct hook *hook, const struct 
     uint64_t next_page = ((first - 1) | (PAGE_SIZE - 1)) + 1;
     if (first + hook->stack_bytes <= next_page)
         return hook->stack_bytes;
-    /* The kernel reads the mask before it rejects the invalid first argument, and changes nothing. */
-    enum { EFAULT = 14, EINVAL = 22 };
-    long verdict = system_call(SYS_RT_SIGPROCMASK, -1, (long)next_page, 0, 8);
-    if (verdict == -EFAULT)
+    enum readability next = probe(next_page);
+    if (next == UNREADABLE)
         return (long)(next_page - first) & -8;
-    return verdict == -EINVAL ? hook->stack_bytes : STEP_ASIDE;
-}
-
-static inline void clear_arguments(struct event *event)
-{
-    __builtin_memset(event->arguments, 0, sizeof event->arguments);
+    return next == READABLE ? hook->stack_bytes : STEP_ASIDE;
 }
 
 /* A new frame lies where an open call's did, so an exception or a longjmp must have left that one. */
 __attribute__((noinline, cold)) static void give_up(const struct open_call *call)
 {
     ADD(PRIVATE->forgotten, 1);
-    if (!ALIVE || call->hook >= MAX_HOOKS || HOOKS[call->hook].kind != RECORD)
-        return;
-    uint32_t sequence;
-    struct event *event = reserve_event(call->thread, &sequence);
-    if (!event)
-        return;
-    event->start = call->start;
-    event->duration = 0;
-    event->result = 0;
-    event->site = call->site;
-    event->thread = call->thread;
-    event->hook = (uint16_t)call->hook;
-    event->flags = ABANDONED;
-    clear_arguments(event);
-    publish_event(event, sequence);
+    if (ALIVE && call->hook < MAX_HOOKS && HOOKS[call->hook].kind == RECORD)
+        record_without_result(call->thread, call->hook, call->start, call->site, ABANDONED, NULL);
 }
 
 /* Enters the call in the table by which the daemon knows that a thread will return into our code. */
@@ -103,6 +88,8 @@ static inline void close_call(struct frame *frame)
     if (!call)
         return;
     if (call->frame == (uint64_t)frame && call->start == frame->start) {
+        if (HOOKS[frame->hook].kind == RECORD)
+            note_of(call->thread)->nesting = call->outer;
         call->start = 0;
         STORE(call->frame, 0);
     } else {
@@ -130,10 +117,17 @@ static inline long begin_recorded_call(const struct hook *hook, struct frame *fr
     if (in_vfork_child(hook, thread))
         return STEP_ASIDE;
     long stack_bytes = stack_bytes_to_forward(hook, frame);
-    if (stack_bytes != STEP_ASIDE && open_call(frame, thread))
-        return stack_bytes;
-    count_drop(thread);
-    return STEP_ASIDE;
+    /* Each level of a recursion would cost another frame, on a stack that was sized without us. */
+    struct nesting outer = note_of(thread)->nesting;
+    if (outer.thread != thread || outer.frame <= (uint64_t)frame)
+        outer.depth = 0;
+    if (stack_bytes == STEP_ASIDE || outer.depth >= MAX_NESTING || !open_call(frame, thread)) {
+        record_without_result(thread, (uint32_t)frame->hook, ticks(), frame->site, UNTIMED, frame);
+        return STEP_ASIDE;
+    }
+    frame->open->outer = outer;
+    note_of(thread)->nesting = (struct nesting){(uint64_t)frame, thread, outer.depth + 1};
+    return stack_bytes;
 }
 
 __attribute__((noinline)) static long begin_support_call(const struct hook *hook, struct frame *frame)
@@ -142,7 +136,7 @@ __attribute__((noinline)) static long begin_support_call(const struct hook *hook
         answer_find_object(frame);
     } else if (hook->kind == MARK_VFORK && ALIVE) {
         uint32_t thread = this_thread();
-        STORE(PRIVATE->vforking[thread % VFORK_MARKS], thread);
+        STORE(note_of(thread)->vforking, thread);
     } else if (hook->kind == ITERATE_PHDR && is_looking_for_us(frame)) {
         frame->site = frame->link.return_address;
         open_call(frame, 0); /* if the table is full, the call that is being unwound keeps us mapped */
@@ -158,56 +152,6 @@ long call_begins(struct frame *frame)
     return hook->kind == RECORD ? begin_recorded_call(hook, frame) : begin_support_call(hook, frame);
 }
 
-/* From the caller's own stack, because the callee may have changed the copy that it was given. */
-static inline uint64_t argument(const struct frame *frame, unsigned position)
-{
-    return position < 6 ? frame->registers[position] : frame->stack_arguments[position - 6];
-}
-
-static inline uint64_t captured_value(const struct capture *capture, const struct frame *frame, int64_t result)
-{
-    uint64_t value = argument(frame, capture->source);
-    if (capture->op == VALUE)
-        return capture->source_size == 4 ? (uint32_t)value : value;
-    if (result != 0 || value == 0)
-        return 0;
-    if (capture->op == READ) {
-        value += capture->member;
-        return capture->source_size == 4 ? *(const uint32_t *)value : *(const uint64_t *)value;
-    }
-    uint64_t sum = 0;
-    for (uint64_t index = argument(frame, capture->length_source); index--;)
-        sum += ((const uint64_t *)value)[index];
-    return sum;
-}
-
-static inline void record_call(const struct hook *hook, const struct frame *frame, int64_t result, uint64_t end)
-{
-    uint32_t thread = this_thread(), sequence;
-    struct event *event = reserve_event(thread, &sequence);
-    if (!event)
-        return;
-    event->start = frame->start;
-    event->duration = end > frame->start ? end - frame->start : 0;
-    event->result = result;
-    event->site = frame->site;
-    event->thread = thread;
-    event->hook = (uint16_t)frame->hook;
-    event->flags = 0;
-    clear_arguments(event);
-    for (const struct capture *capture = hook->captures; capture < hook->captures + hook->capture_count; capture++) {
-        uint64_t value = captured_value(capture, frame, result);
-        uint8_t *place = event->arguments + capture->offset;
-        if (capture->size == 8)
-            __builtin_memcpy(place, &value, 8);
-        else if (capture->size == 4)
-            __builtin_memcpy(place, &value, 4);
-        else
-            __builtin_memcpy(place, &value, 2);
-    }
-    publish_event(event, sequence);
-}
-
 __attribute__((noinline)) static void end_support_call(const struct frame *frame, int64_t *result)
 {
     if ((int)*result == 0)
@@ -221,7 +165,7 @@ void call_ends(struct frame *frame, int64_t *result)
     if (hook->kind != RECORD)
         end_support_call(frame, result);
     else if (ALIVE) /* the call may have been a fork */
-        record_call(hook, frame, hook->flags & RESULT_IS_INT ? (int32_t)*result : *result, end);
+        record_call(this_thread(), frame, hook->flags & RESULT_IS_INT ? (int32_t)*result : *result, end);
     close_call(frame);
 }
 

@@ -17,15 +17,16 @@
 #define CONFIG_OFFSET 0x8000
 #define HOOKS_OFFSET 0x8100
 #define PRIVATE_OFFSET 0x30000
-#define ALIVE_OFFSET 0xb4000
-#define SHARED_OFFSET 0xb5000
-#define EVENTS_OFFSET 0xb6000
-#define REGION_SIZE 0x14b6000
+#define ALIVE_OFFSET 0x100000
+#define SHARED_OFFSET 0x101000
+#define EVENTS_OFFSET 0x102000
+#define REGION_SIZE 0x1502000
 
 #define MAX_HOOKS 1024
 #define MAX_CAPTURES 12
 #define OPEN_CALLS 8192
-#define VFORK_MARKS 2048
+#define THREAD_NOTES 1024
+#define MAX_NESTING 8
 #define RING_COUNT 16
 #define RING_EVENTS 16384
 
@@ -47,7 +48,7 @@ enum hook_flag {
 /* READ and SUM follow a pointer, and so wait until the call has returned 0. */
 enum capture_op { VALUE, READ, SUM };
 
-enum event_flag { ABANDONED = 2 };
+enum event_flag { ABANDONED = 2, UNTIMED = 4 };
 
 struct capture {
     uint8_t op;
@@ -88,6 +89,12 @@ struct frame {
     uint64_t stack_arguments[];
 };
 
+/* How many hooks with a large frame a thread is in, and where the innermost lies. */
+struct nesting {
+    uint64_t frame;
+    uint32_t thread, depth;
+};
+
 /* A call that has begun and not returned, found by the address of its frame. */
 struct open_call {
     uint64_t frame; /* 0 while the entry is free */
@@ -97,13 +104,21 @@ struct open_call {
     uint64_t site;
     uint32_t thread;
     uint32_t hook;
-    uint64_t unused[2];
+    struct nesting outer;
+};
+
+/* Threads whose ids have the same remainder share one, which at worst costs a system call or a frame. */
+struct thread_note {
+    struct nesting nesting;
+    uint32_t vforking; /* the id of a thread that may be in a vfork */
+    uint32_t unused[11];
 };
 
 struct private {
     struct open_call open_calls[OPEN_CALLS];
     int64_t forgotten; /* entries given up as abandoned, less those whose call returned after all */
-    uint32_t vforking[VFORK_MARKS]; /* thread ids, each at its own remainder */
+    uint64_t unused[7];
+    struct thread_note threads[THREAD_NOTES];
 };
 
 struct event {

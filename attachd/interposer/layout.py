@@ -13,10 +13,10 @@ LAYOUT_VERSION = 1
 CONFIG_OFFSET = 0x8000
 HOOKS_OFFSET = 0x8100
 PRIVATE_OFFSET = 0x30000
-ALIVE_OFFSET = 0xB4000
-SHARED_OFFSET = 0xB5000
-EVENTS_OFFSET = 0xB6000
-REGION_SIZE = 0x14B6000
+ALIVE_OFFSET = 0x100000
+SHARED_OFFSET = 0x101000
+EVENTS_OFFSET = 0x102000
+REGION_SIZE = 0x1502000
 
 MAX_HOOKS = 1024
 MAX_CAPTURES = 12
@@ -82,7 +82,7 @@ OPEN_CALL = np.dtype(
         *((name, "<u8") for name in ("frame", "start", "return_address", "thread_pointer", "site")),
         ("thread", "<u4"),
         ("hook", "<u4"),
-        ("unused", "<u8", (2,)),
+        ("outer", "V16"),
     ]
 )
 RING = np.dtype({"names": ["head", "dropped", "tail"], "formats": ["<u8"] * 3, "offsets": [0, 8, 64], "itemsize": 128})

@@ -5,18 +5,21 @@ on evidence; in doubt it counts as live, and we stay mapped.
 """
 
 from collections.abc import Callable
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 
 from attachd.interposer import layout
 from attachd.interposer.mapping import Region
-from attachd.process.maps import Mapping, Maps
+from attachd.process.maps import PAGE, Maps
 from attachd.process.memory import Memory
 from attachd.tracer.pause import Pause
 from attachd.tracer.stacks import Stacks
 
 _TABLE_BYTES = layout.OPEN_CALLS * layout.OPEN_CALL.itemsize
+_THREAD_BLOCK_BYTES = 2304
+_MAX_ABOVE_THREAD_BLOCK = 4 * PAGE
 
 
 class OpenCall(NamedTuple):
@@ -53,32 +56,38 @@ def may_return(call: OpenCall, pause: Pause, stacks: Stacks, on_coroutine: Calla
     """`on_coroutine` says whether a piece of stack holds the first frame of a coroutine."""
     if not call.is_intact(pause.memory):
         return False
-    stack = _own_stack(stacks.fresh_maps(), call)
+    stack = _own_stack(pause.memory, stacks.fresh_maps(), call)
     if stack is None:
         return True  # a coroutine's, which any thread may resume
     owners = [tid for tid, registers in pause.threads.items() if registers.thread_pointer == call.thread_pointer]
     return any(not _has_left(call, tid, stack, pause, stacks, on_coroutine) for tid in owners)
 
 
-def _own_stack(maps: Maps, call: OpenCall) -> Mapping | None:
+def _own_stack(memory: Memory, maps: Maps, call: OpenCall) -> range | None:
     """The stack that the calling thread was born with, if the frame is on it."""
-    stack = maps.at(call.frame)
-    if stack is None or not call.thread_pointer:
+    mapping, block = maps.at(call.frame), call.thread_pointer
+    if mapping is None or not block:
         return None
-    guard = maps.at(stack.start - 1)
-    is_pthread_stack = call.frame < call.thread_pointer < stack.end and guard and guard.permissions == "---p"
-    return stack if is_pthread_stack or stack.path == b"[stack]" else None
+    if mapping.path == b"[stack]":
+        return range(mapping.start, mapping.end)
+    # A mapping may span several stacks. The thread's block lies at the top of its own, and in glibc and
+    # musl alike it holds that stack's start and size, side by side.
+    raw = memory.peek(block, _THREAD_BLOCK_BYTES)
+    for start, size in pairwise(memoryview(raw[: len(raw) // 8 * 8]).cast("Q")):
+        if start % PAGE == 0 and 0 < start <= call.frame < block < start + size <= block + _MAX_ABOVE_THREAD_BLOCK:
+            return range(start, block)
+    return None
 
 
 def _has_left(
-    call: OpenCall, tid: int, stack: Mapping, pause: Pause, stacks: Stacks, on_coroutine: Callable[[bytes], bool]
+    call: OpenCall, tid: int, stack: range, pause: Pause, stacks: Stacks, on_coroutine: Callable[[bytes], bool]
 ) -> bool:
     # A thread that is above the frame has left it, unless it is on a second stack that was carved out
     # of the first: a signal's or a coroutine's.
     sp = pause.threads[tid].sp
     positions = [sp, *(frame.sp for frame in stacks.interrupted(tid))]
     return (
-        call.frame < sp < stack.end
+        call.frame < sp < stack.stop
         and not any(stack.start <= position <= call.frame for position in positions)
         and not on_coroutine(stacks.in_use(tid, sp))
     )

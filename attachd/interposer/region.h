@@ -32,3 +32,13 @@ static inline bool is_our_code(uint64_t address)
 {
     return address - (uint64_t)region() < CONFIG->code_size;
 }
+
+enum readability { UNREADABLE, READABLE, UNKNOWN };
+
+/* The kernel reads the mask before it rejects the invalid first argument, and changes nothing. */
+static inline enum readability probe(uint64_t address)
+{
+    enum { EFAULT = 14, EINVAL = 22 };
+    long verdict = system_call(SYS_RT_SIGPROCMASK, -1, (long)address, 0, 8);
+    return verdict == -EINVAL ? READABLE : verdict == -EFAULT ? UNREADABLE : UNKNOWN;
+}

@@ -47,8 +47,9 @@ static inline bool is_looking_for_us(const struct frame *frame)
     if (data - (uint64_t)frame >= PAGE_SIZE || data % 8)
         return false;
     for (uint64_t word = data; word < data + 24; word += 8) {
-        bool on_next_page = word != data && word % PAGE_SIZE == 0;
-        if (on_next_page || is_our_code(*(const uint64_t *)word))
+        if (word % PAGE_SIZE == 0 && probe(word) != READABLE)
+            return false;
+        if (is_our_code(*(const uint64_t *)word))
             return true;
     }
     return false;

@@ -36,6 +36,8 @@ class Patch:
     file_offset: int
     # An answer to the unwinder, which goes in first and comes out last.
     for_unwinder: bool
+    # The instructions that begin inside the jump, each with its copy in the trampoline.
+    moves: tuple[tuple[int, int], ...]
 
     def state(self, memory: Memory) -> PatchState:
         found = memory.peek(self.address, JUMP_SIZE)
@@ -87,7 +89,7 @@ def reach_of(prologue: Prologue) -> range:
 class Slot(NamedTuple):
     trampoline: int
     jump: bytes
-    moves: dict[int, int]  # for a thread that is stopped inside the prologue
+    moves: tuple[tuple[int, int], ...]
 
 
 class Island:
@@ -106,4 +108,4 @@ class Island:
         trampoline, moves = prologue.relocate(entry + ENTRY_SIZE)
         self.code += x86_64.hook_entry(hook, entry, self.start + TOKEN_BYTES) + trampoline
         del moves[prologue.address]
-        return Slot(entry + ENTRY_SIZE, x86_64.jump(prologue.address, entry), moves)
+        return Slot(entry + ENTRY_SIZE, x86_64.jump(prologue.address, entry), tuple(moves.items()))

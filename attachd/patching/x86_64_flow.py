@@ -30,6 +30,8 @@ def jumps_into_prologue(code: bytes, code_address: int, function: range) -> bool
 class FrameUse(NamedTuple):
     reads_return_address: bool
     stack_argument_bytes: int
+    # It takes the address of a stack argument, so that its size does not show. va_start is let pass.
+    reach_is_unknown: bool
 
 
 class _State(NamedTuple):
@@ -43,9 +45,14 @@ class _State(NamedTuple):
         return self.rsp if register == R.RSP else self.rbp if register == R.RBP else None
 
 
-def frame_use(peek: Peek, function: range) -> FrameUse:
-    """Follows direct branches and tail calls. What it finds is there, but it cannot find everything."""
-    reads_return_address, reach = False, 0
+def frame_use(peek: Peek, function: range, follow_slot: Callable[[int], int | None]) -> FrameUse:
+    """Follows direct branches and tail calls. What it finds is there, but it cannot find everything.
+
+    `follow_slot` says where a jump through a GOT slot leads.
+    """
+    reads_return_address = maybe_variadic = False
+    reach = 0
+    pointers: list[Instruction] = []
     info = InstructionInfoFactory()
     seen: set[int] = set()
     pending = deque([_State(function.start, 0, None)])
@@ -61,6 +68,9 @@ def frame_use(peek: Peek, function: range) -> FrameUse:
         reads_return_address |= offset == 0 and not instruction.has_lock_prefix  # `lock or [rsp], 0` is a fence
         if offset is not None and offset >= 8:
             reach = max(reach, offset // 8 * 8)
+        if _points_into_arguments(instruction, state):
+            pointers.append(instruction)
+        maybe_variadic |= _stores(instruction) == R.R9 or _tests_vector_count(instruction)
         after = _step(instruction, state, info)
         flow = instruction.flow_control
         if flow in (FlowControl.CALL, FlowControl.INDIRECT_CALL):
@@ -68,12 +78,40 @@ def frame_use(peek: Peek, function: range) -> FrameUse:
             if after.ip in function or instruction.mnemonic == Mnemonic.SYSCALL:
                 pending.append(after)
             continue
-        if (target := branch_target(instruction)) is not None:
+        through_slot = flow == FlowControl.INDIRECT_BRANCH and instruction.is_ip_rel_memory_operand
+        target = follow_slot(instruction.ip_rel_memory_address) if through_slot else branch_target(instruction)
+        if target is not None:
             pending.appendleft(after._replace(ip=target))
         if flow not in (*ENDS_FLOW, FlowControl.EXCEPTION, FlowControl.INTERRUPT):
             # Padding follows a call that does not return, and leads into code with another stack depth.
             (pending.append if instruction.mnemonic == Mnemonic.NOP else pending.appendleft)(after)
-    return FrameUse(reads_return_address, reach)
+    return FrameUse(reads_return_address, reach, not all(_is_harmless(peek, p, maybe_variadic) for p in pointers))
+
+
+def _points_into_arguments(instruction: Instruction, state: _State) -> bool:
+    base = state.offset_of(instruction.memory_base)
+    if base is None or instruction.mnemonic == Mnemonic.NOP or base + _signed(instruction.memory_displacement) < 8:
+        return False
+    return instruction.mnemonic == Mnemonic.LEA or instruction.memory_index != R.NONE
+
+
+def _stores(instruction: Instruction) -> object:
+    is_store = instruction.mnemonic == Mnemonic.MOV and instruction.op0_kind == OpKind.MEMORY
+    return instruction.op1_register if is_store else None
+
+
+def _tests_vector_count(instruction: Instruction) -> bool:
+    return instruction.mnemonic == Mnemonic.TEST and instruction.op0_register == instruction.op1_register == R.AL
+
+
+def _is_harmless(peek: Peek, pointer: Instruction, maybe_variadic: bool) -> bool:
+    """va_start saves the argument registers and stores this pointer; realigning the stack keeps it."""
+    if pointer.mnemonic != Mnemonic.LEA:
+        return False
+    following = list(Decoder(64, peek(pointer.next_ip, 48), ip=pointer.next_ip))
+    if any(each.mnemonic == Mnemonic.AND and each.op0_register == R.RSP for each in following[:2]):
+        return True
+    return maybe_variadic and any(_stores(each) == pointer.op0_register for each in following)
 
 
 def _displaced(instruction: Instruction, state: _State) -> int | None:

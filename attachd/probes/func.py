@@ -4,7 +4,7 @@ import re
 
 from attachd.patching.x86_64_flow import frame_use
 from attachd.probes.declare import Hook, Word
-from attachd.process.elf import Symbol
+from attachd.process.elf import STT_FUNC, Symbol
 from attachd.process.modules import Module, ProcessView
 from attachd.protocol import FUNC_STACK_BYTES
 from attachd.protocol.errors import CannotHook, UnknownSymbol
@@ -63,18 +63,32 @@ def _is_called(module: Module, library: str) -> bool:
 
 
 def check_hookable(view: ProcessView, module: Module, name: str, symbol: Symbol) -> None:
-    for reason, names in _UNHOOKABLE.items():
-        # By address too, since the C library has other names for the same code.
-        aliases = (module.find(other) for other in names.split()) if module.is_libc else ()
-        if name in names.split() or any(alias and alias.address == symbol.address for alias in aliases):
-            raise CannotHook(reason)
-    for reason, pattern in _UNHOOKABLE_PATTERNS.items():
-        if pattern.fullmatch(name):
-            raise CannotHook(reason)
+    def follow_slot(slot: int) -> int | None:
+        """A function that ends by jumping to another hands it our frame as its caller."""
+        importer = view.module_at(slot)
+        if not (imported := importer and importer.imported_at(slot)):
+            return None
+        if reason := _reason_against(imported):
+            raise CannotHook(f"it ends in {imported}, and {reason}")
+        found = next(filter(None, (each.exported(imported) for each in view.modules)), None)
+        return found.address if found and found.type == STT_FUNC else None
+
+    # By address too, since the C library has other names for the same code.
+    listed = (other for names in _UNHOOKABLE.values() for other in names.split() if module.is_libc)
+    aliases = [other for other in listed if (alias := module.find(other)) and alias.address == symbol.address]
+    for reason in filter(None, map(_reason_against, (name, *aliases))):
+        raise CannotHook(reason)
     if ("." in name or "_cgo" in name) and module.internal("runtime.morestack_noctxt.abi0"):
         raise CannotHook("it is Go code, whose runtime moves stacks and would not know our frame")
-    use = frame_use(view.memory.peek, range(symbol.address, symbol.address + symbol.size))
+    use = frame_use(view.memory.peek, range(symbol.address, symbol.address + symbol.size), follow_slot)
     if use.reads_return_address:
         raise CannotHook("it looks at its caller")
-    if use.stack_argument_bytes > FUNC_STACK_BYTES:
-        raise CannotHook(f"it takes more than the {FUNC_STACK_BYTES} bytes of stack arguments that a hook forwards")
+    if use.stack_argument_bytes > FUNC_STACK_BYTES or use.reach_is_unknown:
+        how = "may take" if use.stack_argument_bytes <= FUNC_STACK_BYTES else "takes"
+        raise CannotHook(f"it {how} more than the {FUNC_STACK_BYTES} bytes of stack arguments that a hook forwards")
+
+
+def _reason_against(name: str) -> str | None:
+    reasons = [reason for reason, names in _UNHOOKABLE.items() if name in names.split()]
+    reasons += [reason for reason, pattern in _UNHOOKABLE_PATTERNS.items() if pattern.fullmatch(name)]
+    return reasons[0] if reasons else None

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 # Returns exactly `size` bytes from an address or file offset, or raises OSError.
 Read = Callable[[int, int], bytes]
@@ -20,11 +21,14 @@ PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_GNU_EH_FRAME = 1, 2, 3, 4, 0x6474E55
 PF_X = 1
 STT_FUNC, STT_GNU_IFUNC = 2, 10
 DT_HASH, DT_STRTAB, DT_SYMTAB, DT_SONAME, DT_DEBUG = 4, 5, 6, 14, 21
+DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_JMPREL, DT_RELACOUNT = 2, 7, 8, 23, 0x6FFFFFF9
 DT_GNU_HASH, DT_VERSYM = 0x6FFFFEF5, 0x6FFFFFF0
 
 _SHT_SYMTAB = 2
 _NT_GNU_BUILD_ID = 3
 _VERSYM_HIDDEN = 0x8000
+_R_GLOB_DAT, _R_JUMP_SLOT = 6, 7
+_MAX_NAME = 4096
 _MAX_SEGMENTS = 256
 _MAX_CHAIN = 10_000
 _MAX_TABLE_BYTES = 512 * 1024 * 1024
@@ -33,6 +37,7 @@ _HEADER = struct.Struct("<16sHHIQQQIHHHHHH")
 _SEGMENT = struct.Struct("<IIQQQQQQ")
 _SECTION = struct.Struct("<IIQQQQIIQQ")
 _SYMBOL = struct.Struct("<IBBHQQ")
+_RELOCATION = np.dtype([("offset", "<u8"), ("type", "<u4"), ("symbol", "<u4"), ("addend", "<i8")])
 
 
 class BadElf(Exception):
@@ -146,6 +151,26 @@ class LoadedElf:
                     return symbol
                 older = older or symbol
         return older
+
+    @cached_property
+    def _imports(self) -> NDArray[np.void]:
+        """The relocations that fill a GOT slot with a symbol's address."""
+        raw = b""
+        for table, size in ((DT_RELA, DT_RELASZ), (DT_JMPREL, DT_PLTRELSZ)):
+            # The relative relocations come first, and in a large library they are megabytes.
+            skip = self.dynamic.get(DT_RELACOUNT, 0) * _RELOCATION.itemsize if table == DT_RELA else 0
+            length = min(self.dynamic.get(size, 0) - skip, _MAX_TABLE_BYTES)
+            if length > 0:
+                raw += self._read(self._table(table) + skip, length - length % _RELOCATION.itemsize)
+        relocations = np.frombuffer(raw, _RELOCATION)
+        return relocations[np.isin(relocations["type"], (_R_GLOB_DAT, _R_JUMP_SLOT))]
+
+    def imported_at(self, slot: int) -> bytes | None:
+        """The name of the symbol whose address belongs in a GOT slot."""
+        for index in self._imports["symbol"][self._imports["offset"] == slot - self.bias][:1].tolist():
+            name_offset = self._u32(self._table(DT_SYMTAB) + index * _SYMBOL.size)
+            return self._string(self._table(DT_STRTAB) + name_offset, _MAX_NAME)
+        return None
 
     def _candidates(self, name: bytes) -> Iterator[int]:
         if DT_GNU_HASH in self.dynamic:

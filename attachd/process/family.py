@@ -9,22 +9,32 @@ from ptrace.syscall import SYSCALL_NAMES
 
 from attachd.process import procfs
 from attachd.process.handle import Process
-from attachd.protocol.errors import Error
 
 _SYS_KCMP, _KCMP_VM = 312, 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
+def share_memory(first: int, second: int) -> bool | None:
+    """None where kcmp is missing or forbidden."""
+    order: int = _libc.syscall(*map(ctypes.c_long, (_SYS_KCMP, first, second, _KCMP_VM, 0, 0)))
+    return order == 0 if order >= 0 else None
+
+
 def shares_memory_with_parent(process: Process) -> bool:
     """True of a vfork child until it execs."""
     parent = procfs.read_stat(f"/proc/{process.pid}").parent
-    arguments = (_SYS_KCMP, process.live_thread(), parent, _KCMP_VM, 0, 0)
-    order: int = _libc.syscall(*map(ctypes.c_long, arguments))
-    return order == 0 if order >= 0 else _is_starting_a_child(parent)
+    shared = share_memory(process.live_thread(), parent)
+    return _is_starting_a_child(parent) if shared is None else shared
+
+
+def children_of(thread_dir: str) -> list[int]:
+    with suppress(*procfs.GONE):
+        return list(map(int, procfs.read(f"{thread_dir}/children").split()))
+    return []
 
 
 def _is_starting_a_child(pid: int) -> bool:
-    """A vfork keeps its caller in the system call. For where kcmp is missing or forbidden."""
+    """A vfork keeps its caller in the system call."""
     with suppress(OSError):
         for tid in os.listdir(f"/proc/{pid}/task"):
             with suppress(*procfs.GONE, ValueError):
@@ -34,16 +44,17 @@ def _is_starting_a_child(pid: int) -> bool:
     return False
 
 
-def forks_of(stack_start: int, since_ticks: int) -> list[Process]:
-    """The processes, orphans too, that may be forks of a job. The caller closes them.
+def forks_of(stack_start: int, since_ticks: int) -> list[int]:
+    """The processes, orphans too, that may be forks of a job.
 
     A fork keeps the address at which the stack began; an exec draws a new one.
     """
     forks = []
     for pid in psutil.pids():
-        with suppress(OSError, Error):
+        with suppress(*procfs.GONE, PermissionError):
             stat = procfs.read_stat(f"/proc/{pid}")
             # Without its main thread a process shows no stack address, so it cannot be ruled out.
-            if stat.start_ticks >= since_ticks and (stat.stack_start == stack_start or stat.state == "Z"):
-                forks.append(Process(pid))
+            headless = stat.state == "Z" and os.stat(f"/proc/{pid}/task").st_nlink > 3
+            if stat.start_ticks >= since_ticks and (stat.stack_start == stack_start or headless):
+                forks.append(pid)
     return forks

@@ -1,5 +1,6 @@
 """One process, pinned by a pidfd so that a reused PID is never mistaken for it."""
 
+import copy
 import os
 import select
 from typing import Self
@@ -41,6 +42,12 @@ class Process:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def copy(self) -> Self:
+        """With a pidfd of its own, for an owner that outlives this one."""
+        twin = copy.copy(self)
+        twin.pidfd = open(os.dup(self.pidfd.fileno()), "rb", buffering=0)  # noqa: SIM115
+        return twin
+
     def close(self) -> None:
         self.pidfd.close()
 
@@ -51,8 +58,8 @@ class Process:
 
     async def wait_for_exit(self) -> None:
         # On a copy, because trio lets only one task wait on a descriptor.
-        with open(os.dup(self.pidfd.fileno()), "rb", buffering=0) as pidfd:
-            await trio.lowlevel.wait_readable(pidfd)
+        with self.copy() as twin:
+            await trio.lowlevel.wait_readable(twin.pidfd)
 
     def thread_ids(self) -> list[int]:
         return [int(name) for name in os.listdir(f"/proc/{self.pid}/task")]

@@ -59,6 +59,12 @@ class Module:
         except (OSError, BadElf):
             return None
 
+    def imported_at(self, slot: int) -> str | None:
+        try:
+            return from_job(self.elf.imported_at(slot) or b"") or None
+        except (OSError, BadElf):
+            return None
+
     def internal(self, name: str) -> list[Symbol]:
         return self._symbol_table.named(name.encode()) if self._symbol_table else []
 
@@ -104,15 +110,29 @@ class ProcessView:
         self.process = process
         self.tid = process.live_thread()
         self.directory = process.thread_dir(self.tid)
-        self.auxv = procfs.read_auxv(self.directory)
-        self.maps = Maps.of(process)
         self.memory = Memory(self.directory)
+        try:
+            self.auxv = procfs.read_auxv(self.directory)
+            self.maps = Maps.of(process)
+        except OSError:
+            self.memory.close()
+            raise
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
         self.memory.close()
+
+    def check_current(self) -> None:
+        """After an exit or an exec every read has failed, and whatever was concluded from that is wrong."""
+        if not any(self.memory.peek(mapping.start, 1) for mapping in self.maps if mapping.private_code):
+            raise ProcessLookupError(f"{self.process} changed while it was read")
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether the kernel or the loader has yet to map the program or its C library."""
+        return not any(m.is_program for m in self.modules) or not any(m.is_libc for m in self.modules)
 
     @cached_property
     def modules(self) -> list[Module]:
@@ -127,6 +147,9 @@ class ProcessView:
                     modules.append(Module(self, mapping))
         rank = self._load_order(modules)
         return sorted(modules, key=lambda module: (not module.is_program, rank.get(module.elf.bias, len(rank))))
+
+    def module_at(self, address: int) -> Module | None:
+        return next((module for module in self.modules if module.start <= address < module.end), None)
 
     def _load_order(self, modules: list[Module]) -> dict[int, int]:
         rank: dict[int, int] = {}

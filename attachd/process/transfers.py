@@ -40,12 +40,14 @@ class TransferWatch:
 
     def __init__(self, process: Process) -> None:
         self._process = process
+        self.calls: dict[int, int] = {}  # the system call in which each thread last slept
         self._seen: dict[int, tuple[str, int]] = {}  # the call, and the thread's user time then
 
     def obstacle(self) -> str | None:
         """Names a thread that must not be stopped now, if there is one."""
         tids = self._process.thread_ids()
         self._seen = {tid: self._seen[tid] for tid in self._seen.keys() & tids}
+        self.calls = {}
         running = [tid for tid in tids if self._look(tid)]
         if running:
             for _ in range(_LOOKS_AT_RUNNING_THREADS - 1):
@@ -65,6 +67,7 @@ class TransferWatch:
                 if tid in self._seen and _user_ticks(directory) >= self._seen[tid][1] + _USER_TICKS_TO_CLEAR:
                     del self._seen[tid]
                 return True
+            self.calls[tid] = int(number)
             call = SYSCALL_NAMES.get(int(number), "")
             if _may_be_part_done(directory, call, [int(argument, 16) for argument in arguments]):
                 self._seen[tid] = (call, _user_ticks(directory))

@@ -27,6 +27,7 @@ Events = NDArray[np.void]
 
 IN_FLIGHT = 1  # had not returned when the recording ended
 ABANDONED = 2  # was left by an exception, a longjmp or the thread's end
+UNTIMED = 4  # was counted and let through, because it was nested too deep to be given a frame
 
 Role = Literal["value", "address", "bytes", "kernel"]
 Failure = Literal["nonzero", "minus_one", "never"]
@@ -74,5 +75,5 @@ class HookDescription:
 
 
 def returned(events: Events) -> NDArray[np.bool_]:
-    mask: NDArray[np.bool_] = events["flags"] & (IN_FLIGHT | ABANDONED) == 0
+    mask: NDArray[np.bool_] = events["flags"] & (IN_FLIGHT | ABANDONED | UNTIMED) == 0
     return mask

@@ -3,6 +3,7 @@
 import argparse
 import logging
 import os
+import resource
 import signal
 import sys
 from contextlib import suppress
@@ -40,6 +41,8 @@ def main() -> int:
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(asctime)s attachd: %(message)s")
     logging.raiseExceptions = False  # a full disk must not turn each line into a traceback
+    _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))  # several for each job and fork
     try:
         load_image()
         trio.run(_serve, arguments.socket.absolute(), Store(arguments.state_dir.absolute()), arguments.exit_when_idle)

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import trio
 
-from attachd.attachment.attachment import as_error
+from attachd.attachment.faults import as_error
 from attachd.attachment.registry import Registry
 from attachd.protocol import INTERFACE, framing
 from attachd.protocol.errors import DaemonUnavailable, Error, InvalidRequest, PermissionDenied

@@ -8,6 +8,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 
 from attachd.process import procfs
+from attachd.process.family import children_of, share_memory
 from attachd.process.freezer import is_frozen
 from attachd.process.handle import Process
 from attachd.process.memory import Memory
@@ -20,6 +21,7 @@ from attachd.tracer.worker import Seizure
 from attachd.tracer.x86_64 import ERESTART_RESTARTBLOCK, ERESTARTNOHAND, SYSCALL_NUMBERS, Registers
 
 STOP_SECONDS = 0.1
+_STARVED_SECONDS = 8.0
 
 # These fail with EINTR after any stop, and have done nothing when they do. `close`, which has, is not here.
 _SAFE_TO_RESTART = {
@@ -44,6 +46,7 @@ class Attempts:
     transfers: TransferWatch
     trust_seccomp: bool
     laggards: set[int] = field(default_factory=set)
+    pauses: int = 0
     longest_pause_ms: float = 0.0
 
 
@@ -58,7 +61,9 @@ class Pause:
         self.threads: dict[int, Registers] = {}
         self._attempts = attempts
         self._facts: dict[int, ThreadFacts] = {}
+        self._parents: set[int] = set()
         self._stopping: set[int] = set()
+        self._laggards: set[int] = set()
         self._main_thread_exited = False
         self._began: float | None = None
 
@@ -81,10 +86,12 @@ class Pause:
         if is_frozen(self.process):
             raise NotNow("its cgroup is frozen")
         self._facts = read_threads(self.process)
+        self._parents = {tid for tid in self._facts if children_of(self.process.thread_dir(tid))}
         if obstacle := self._attempts.transfers.obstacle():
             raise NotNow(obstacle)
         # A thread that was slow to stop goes first, so that the others do not stand waiting for it again.
-        tids = self.process.thread_ids()
+        calls = self._attempts.transfers.calls
+        tids = sorted(self.process.thread_ids(), key=lambda tid: self._rank(tid, calls.get(tid, -1)), reverse=True)
         self._stop_threads(self._attempts.laggards.intersection(tids))
         deadline = time.monotonic() + 10 * STOP_SECONDS
         while True:
@@ -101,19 +108,47 @@ class Pause:
         ptrace.get_registers(self.process.pid if self.process.pid in self.threads else next(iter(self.threads)))
         if self._main_thread_exited and self.process.is_running_thread(self.process.pid):
             raise NotNow("it is in an exec")
+        for tid in self._parents & self.threads.keys():
+            for child in children_of(self.process.thread_dir(tid)):
+                if share_memory(tid, child):
+                    raise NotNow(f"process {child} shares its memory, and would run on through our changes")
 
     def release(self) -> None:
         with suppress(NotNow, OSError):
             self._await_stops()
-        # The main thread first: while it is traced, a signal that the job ignores wakes another thread.
-        # Then sleepers, which will not compete with us for a CPU.
-        order = sorted(self.threads, key=lambda tid: (tid != self.process.pid, self.threads[tid].syscall < 0))
-        for tid in order:
+        for tid in sorted(self.threads, key=lambda tid: self._rank(tid, self.threads[tid].syscall)):
             with suppress(ProcessLookupError):
                 ptrace.detach(tid)
         if self._began is not None and self.threads:
             pause_ms = (time.monotonic() - self._began) * 1000
             self._attempts.longest_pause_ms = max(self._attempts.longest_pause_ms, pause_ms)
+            self._attempts.pauses += 1
+        self._see_laggards_out()
+
+    def _rank(self, tid: int, call: int) -> tuple[bool, bool, bool]:
+        """The order of release; seizing goes the other way.
+
+        The kernel drops a signal that the job ignores, unless the thread that it is aimed at is traced.
+        Then it may wake an untraced thread into EINTR. So threads at which signals are aimed (the main
+        one, and parents) go before those that can fail so. Sleepers go before rivals for our CPU.
+        """
+        return call in _SAFE_TO_RESTART, tid != self.process.pid and tid not in self._parents, call < 0
+
+    def _see_laggards_out(self) -> None:
+        """A thread that is merely short of CPU has already been woken from its call, and would see EINTR."""
+        self.threads, self._stopping, began = {}, self._laggards, time.monotonic()
+        while self._stopping and (waited := time.monotonic() - began) < _STARVED_SECONDS:
+            for tid in list(self._stopping):
+                state = "Z"
+                with suppress(*procfs.GONE):
+                    state = procfs.read_stat(self.process.thread_dir(tid)).state
+                self._collect(tid)
+                if self.threads.pop(tid, None):
+                    with suppress(ProcessLookupError):
+                        ptrace.detach(tid)
+                elif state in "DZ":
+                    self._stopping.discard(tid)
+            idle_for(min(waited, STOP_SECONDS))
 
     def _stop_threads(self, tids: Iterable[int]) -> None:
         seized = [tid for tid in tids if self._seize(tid)]
@@ -148,9 +183,11 @@ class Pause:
             if len(self._stopping) < waiting:
                 last_progress = now
             elif now - last_progress > STOP_SECONDS:
-                laggards, self._stopping = self._stopping, set()
-                self._attempts.laggards |= laggards
-                raise NotNow(f"thread {min(laggards)} does not stop: it is in uninterruptible sleep")
+                self._laggards, self._stopping = self._stopping, set()
+                self._attempts.laggards |= self._laggards
+                raise NotNow(
+                    f"thread {min(self._laggards)} does not stop: it is in uninterruptible sleep or gets no CPU"
+                )
             else:
                 self._notice_exit_of_main_thread(now - last_progress)
                 idle_for(now - last_progress)

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from attachd.process import procfs
 from attachd.process.threads import read_thread
 from attachd.protocol.errors import NotAttachable, OperationTimedOut
 from attachd.tracer import ptrace
@@ -118,9 +119,18 @@ def _choose_thread(pause: Pause) -> int:
     # A thread in a system call is in no rseq critical section, which kernels before 5.13 do not show.
     usable.sort(key=lambda tid: (pause.threads[tid].syscall < 0, tid != pause.process.pid))
     for tid in usable:
-        if not ptrace.dispatches_syscalls(tid):
+        if not ptrace.dispatches_syscalls(tid) and not _holds_back_a_signal(pause, tid):
             return tid
+    if not all(map(ptrace.dispatches_syscalls, usable)):
+        raise NotNow("its threads are waiting with a signal held back, which borrowing one would let in")
     raise NotAttachable("none of its threads can make a 64-bit system call for us; emulators are not supported")
+
+
+def _holds_back_a_signal(pause: Pause, tid: int) -> bool:
+    """ppoll() and its kin wait under a temporary mask, which a borrowed thread loses."""
+    status = procfs.read_status(pause.process.thread_dir(tid))
+    own, shared, blocked_now = (int(status[key], 16) for key in ("SigPnd", "ShdPnd", "SigBlk"))
+    return bool((own | shared) & blocked_now & ~ptrace.get_signal_mask(tid))
 
 
 def _outside_rseq_section(pause: Pause, tid: int) -> Registers:

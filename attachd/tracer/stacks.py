@@ -1,6 +1,6 @@
 """Where the threads of a paused job will go on: now, and when their signal handlers return."""
 
-from collections.abc import Iterator
+from typing import NamedTuple
 
 from attachd.process.maps import Maps
 from attachd.tracer.pause import Pause
@@ -8,6 +8,12 @@ from attachd.tracer.x86_64 import Interrupted, signal_frames
 
 MAX_SCAN_BYTES = 1024 * 1024
 _MAX_STACKS = 4
+
+
+class Position(NamedTuple):
+    tid: int
+    pc: int
+    saved_at: int | None  # in a signal frame; None for the thread's own register
 
 
 class Stacks:
@@ -48,9 +54,19 @@ class Stacks:
                 starts += [frame.sp for frame in frames]  # from an alternate stack, back to the ordinary one
         return found
 
-    def return_points(self) -> Iterator[tuple[int, int]]:
-        """Each thread id with each address to which a signal handler of that thread will return."""
+    def positions(self) -> list[Position]:
+        found = []
         for tid, registers in self._pause.threads.items():
             if registers.is_user_thread:
-                for frame in self.interrupted(tid):
-                    yield tid, frame.pc
+                found.append(Position(tid, registers.pc, None))
+                found += (Position(tid, frame.pc, frame.pc_address) for frame in self.interrupted(tid))
+        return found
+
+    def move(self, positions: list[Position], moves: dict[int, int]) -> list[Position]:
+        """Sends on to an equivalent instruction each position that has one. Returns the others."""
+        for tid, pc, saved_at in positions:
+            if pc in moves and saved_at is None:
+                self._pause.move(tid, moves[pc])
+            elif pc in moves and saved_at is not None:
+                self._pause.memory.write(saved_at, moves[pc].to_bytes(8, "little"))
+        return [position for position in positions if position.pc not in moves]

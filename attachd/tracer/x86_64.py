@@ -131,6 +131,7 @@ class Interrupted(NamedTuple):
 
     pc: int
     sp: int
+    pc_address: int  # where the frame keeps `pc`
 
 
 # In struct sigcontext: rsp, rip, eflags, the selectors, four more words, and the address of the FPU state.
@@ -145,4 +146,4 @@ def signal_frames(stack: bytes, address: int) -> Iterator[Interrupted]:
         sp, pc, _, fpu_state = _SIGCONTEXT_TAIL.unpack_from(stack, position - 24)
         # The kernel puts the FPU state just above the frame, which tells a frame from a copy or from chance.
         if (address + position) % 8 == 0 and 0 < fpu_state - (address + position) < 512:
-            yield Interrupted(pc, sp)
+            yield Interrupted(pc, sp, address + position - 16)

@@ -124,6 +124,8 @@ def _call_row(call: Call) -> tuple[object, ...]:
     ]
     if call["unfinished"]:
         notes.append(f"{call['unfinished']:,} did not return")
+    if call["untimed"]:
+        notes.append(f"{call['untimed']:,} nested too deep to time")
     return (
         call["pid"],
         call["probe"],
@@ -131,7 +133,7 @@ def _call_row(call: Call) -> tuple[object, ...]:
         f"{call['count']:,}",
         f"{call['errors']:,}",
         time_span(call["total_ns"]),
-        time_span(call["total_ns"] / call["count"]),
+        time_span(call["total_ns"] / max(call["count"] - call["untimed"], 1)),
         size(call["bytes"]) if call["bytes"] else "-",
         ", ".join(notes[:4]),
     )

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from attachctl._types import Call, Kernel, RecordedProcess, Report
-from attachd.recording.events import Events, HookDescription, returned
+from attachd.recording.events import ABANDONED, IN_FLIGHT, UNTIMED, Events, HookDescription, returned
 from attachd.recording.reader import Reader, Stream
 
 
@@ -17,6 +17,7 @@ class _Totals:
     count: int = 0
     errors: int = 0
     unfinished: int = 0
+    untimed: int = 0
     total_ns: int = 0
     bytes: int = 0
     results: Counter[int] = field(default_factory=Counter)
@@ -25,7 +26,8 @@ class _Totals:
         finished, failed = returned(events), hook.failed(events)
         self.count += len(events)
         self.errors += int(failed.sum())
-        self.unfinished += int((~finished).sum())
+        self.unfinished += int(np.count_nonzero(events["flags"] & (IN_FLIGHT | ABANDONED)))
+        self.untimed += int(np.count_nonzero(events["flags"] & UNTIMED))
         self.total_ns += int(events["duration"].sum())
         if sizes := [each.values(events) for each in hook.fields if each.role == "bytes"]:
             self.bytes += int(np.prod(sizes, axis=0)[finished & ~failed].sum())
@@ -111,6 +113,7 @@ def _calls(process: _Process) -> list[Call]:
             count=totals.count,
             errors=totals.errors,
             unfinished=totals.unfinished,
+            untimed=totals.untimed,
             total_ns=totals.total_ns,
             bytes=totals.bytes,
             results={str(code): count for code, count in sorted(totals.results.items())},

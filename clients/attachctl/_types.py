@@ -58,6 +58,7 @@ class Call(TypedDict):
     count: int
     errors: int
     unfinished: int
+    untimed: int
     total_ns: int
     bytes: int
     results: dict[str, int]

@@ -1,5 +1,4 @@
 import os
-import signal
 import time
 from pathlib import Path
 
@@ -61,10 +60,8 @@ def test_2560_threads_are_told_apart_within_32_mb(daemon, start):
 def test_a_full_ring_drops_and_counts(own_daemon, start):
     job = start("obedient")
     own_daemon.attach(job.pid, funcs=["hooked"])
-    os.kill(own_daemon.pid, signal.SIGSTOP)
-    wait_until(lambda: set(thread_states(own_daemon.pid)) == {"T"})
-    job.ask("burst 100000")
-    os.kill(own_daemon.pid, signal.SIGCONT)
+    with own_daemon.held():
+        job.ask("burst 100000")
     report = own_daemon.report(own_daemon.detach(job.pid))
     assert report["calls"][0]["count"] == RING_COUNT * RING_EVENTS
     assert report["dropped"] == 400_000 - RING_COUNT * RING_EVENTS

@@ -28,6 +28,7 @@ def test_the_header_and_its_mirror_agree():
             facts[f"offsetof(struct {name}, {'sequence' if member == layout.SEQUENCE else member})"] = offset
     facts |= {
         "ABANDONED": events.ABANDONED,
+        "UNTIMED": events.UNTIMED,
         "offsetof(struct frame, link)": "FRAME_SIZE",
         "offsetof(struct frame, target)": "FRAME_TARGET",
         "offsetof(struct private, forgotten)": layout.OPEN_CALLS * layout.OPEN_CALL.itemsize,

@@ -8,20 +8,21 @@ CALLS_PER_ROUND = {
     **dict.fromkeys(("sets_errno", "rip_relative", "calls_first", "tail_calls", "stack_alignment"), 1),
     "leaves_registers": 1,
     "branches_first": 2,
-    "recursive": 1000,
+    "recursive": 2000,
     "tiny": 3 + 33,  # the 33 are at the very top of a stack, below an inaccessible page
 }
 
 
 @pytest.mark.parametrize("toolchain", ["x86_64-linux-gnu.2.17", "gcc"])
 def test_arguments_and_results_of_every_shape_pass_through(daemon, start, toolchain):
-    job = start(build("signatures", toolchain=toolchain))
+    job = start(build("signatures", "-ldl", toolchain=toolchain))
     job.ask()
     before = job.snapshot()
     daemon.attach(job.pid, funcs=list(CALLS_PER_ROUND))
     job.ask()
     detached = daemon.detach(job.pid)
     assert {name: call["count"] for name, call in daemon.calls(detached).items()} == CALLS_PER_ROUND
+    assert daemon.calls(detached)["recursive"]["untimed"] == 2000 - 8
     (event,) = daemon.events(detached, "many_integers")
     assert [event[key] for key in ("arg0", "arg1", "arg2", "arg3", "result")] == [1, 2, 3, 4, 385]
     assert job.snapshot()["code bytes"] == before["code bytes"]
@@ -40,6 +41,8 @@ def test_arguments_and_results_of_every_shape_pass_through(daemon, start, toolch
         ("dlopen", "looks at its caller"),
         ("looks_at_caller", "looks at its caller"),
         ("by_value_too_large", f"more than the {FUNC_STACK_BYTES} bytes"),
+        ("by_value_of_unknown_size", f"more than the {FUNC_STACK_BYTES} bytes"),
+        ("next_symbol", "ends in dlsym"),
         ("loops_to_entry", "a branch leads into"),
         ("entered_midway", "a branch leads into"),
         ("has_breakpoint", "breakpoint"),

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +14,7 @@ import numpy as np
 import attachctl
 from attachd.recording.events import EVENT
 from attachd.recording.reader import Reader
-from tests.support.jobs import PATIENCE, Job, wait_until
+from tests.support.jobs import PATIENCE, Job, thread_states, wait_until
 
 ATTACHCTL = (sys.executable, "-m", "attachctl")
 
@@ -58,6 +59,13 @@ class Daemon:
 
     def kill(self):
         self.job.close()
+
+    @contextmanager
+    def held(self):
+        self.job.process.send_signal(signal.SIGSTOP)
+        wait_until(lambda: set(thread_states(self.pid)) == {"T"})
+        yield
+        self.job.process.send_signal(signal.SIGCONT)
 
     def terminate(self):
         self.job.process.send_signal(signal.SIGTERM)

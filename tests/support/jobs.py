@@ -13,7 +13,7 @@ from pathlib import Path
 from attachctl._demo.snapshot import snapshot
 from tests.support.build import TARGETS
 
-PATIENCE = 60
+PATIENCE = 15
 _PR_SET_PTRACER = 0x59616D61
 _libc = ctypes.CDLL(None)
 
@@ -93,9 +93,9 @@ class Job:
         self.send(line)
         return self.expect("ok")
 
-    def snapshot(self):
-        """Once the job is waiting for its next line."""
-        wait_until(lambda: Path(f"/proc/{self.pid}/syscall").read_text().split()[:2] == ["0", "0x0"])
+    def snapshot(self, settle=True):
+        """By default, once the job is waiting for its next line."""
+        wait_until(lambda: not settle or Path(f"/proc/{self.pid}/syscall").read_text().split()[:2] == ["0", "0x0"])
         return snapshot(self.pid)
 
 
@@ -108,9 +108,15 @@ def wait_until(condition, patience=PATIENCE):
     return result
 
 
+def _tasks(pid):
+    with suppress(FileNotFoundError, ProcessLookupError):
+        return list(Path(f"/proc/{pid}/task").iterdir())
+    return []
+
+
 def thread_states(pid):
     states = []
-    for stat in Path(f"/proc/{pid}/task").glob("*/stat"):
+    for stat in (task / "stat" for task in _tasks(pid)):
         with suppress(FileNotFoundError, ProcessLookupError):
             states.append(stat.read_text(errors="replace").rpartition(") ")[2][0])
     return states
@@ -119,7 +125,7 @@ def thread_states(pid):
 def traces_of_attachd(pid):
     """Mappings, descriptors and tracers, as one of the process's live threads shows them."""
     for _ in range(100):
-        for task in Path(f"/proc/{pid}/task").glob("*"):
+        for task in _tasks(pid):
             with suppress(FileNotFoundError, ProcessLookupError, PermissionError):
                 if maps := (task / "maps").read_text(errors="replace").splitlines():
                     found = [line for line in maps if "memfd:attachd" in line]

@@ -1,4 +1,6 @@
 /* Functions of many shapes for --func. Each line of input runs them all, and checks their results. */
+#include <dlfcn.h>
+
 #include "target.h"
 
 struct large {
@@ -26,10 +28,19 @@ KEPT long double extended(long double a, long double b)
     return a * b + 1;
 }
 
-KEPT struct large by_value(struct large value)
+KEPT long by_value(struct large value)
 {
-    value.words[0] += value.words[31];
-    return value;
+    return value.words[0] + value.words[31];
+}
+
+KEPT long by_value_of_unknown_size(struct too_large value, int count)
+{
+    return value.words[count];
+}
+
+KEPT void *next_symbol(const char *name)
+{
+    return dlsym(RTLD_NEXT, name);
 }
 
 KEPT long by_value_too_large(struct too_large value)
@@ -99,6 +110,12 @@ __asm__(".text\n"
         FUNCTION(syscall_first, "xor %eax, %eax; syscall; nop; ret")
         FUNCTION(too_short, "ret") ".globl crowded; crowded: mov $1, %eax; ret\n");
 
+static void *recurse(void *depth)
+{
+    CHECK(recursive((long)depth) == (long)depth);
+    return NULL;
+}
+
 int main(void)
 {
     char *top = guarded(4 * PAGE) + 4 * PAGE;
@@ -111,11 +128,11 @@ int main(void)
         CHECK(many_doubles(one, 2, 3, 4, 5, 6, 7, 8, 9) == 285);
         CHECK(extended(one + 0.5L, 4) == 7);
         struct large value = {{one, [31] = 41}};
-        CHECK(by_value(value).words[0] == 42 && value.words[0] == 1);
+        CHECK(by_value(value) == 42);
         struct pair pair = two_results(one, 2);
         CHECK(pair.first == 10 && pair.second == 7);
         CHECK(variadic(12, 1., 2., 3., 4., 5., 6., 7., 8., 9., 10., 11., 12. * one) == 78);
-        CHECK(recursive(999) == 999);
+        pthread_join(start_thread(recurse, 1999), NULL); /* a frame of ours at each level would overflow its stack */
         errno = 1234;
         CHECK(sets_errno(4321 * one) == 1234 && errno == 4321);
         CHECK(tiny(1) == 2 && rip_relative() == 1 && branches_first(1) == 10 && branches_first(0) == 20);

@@ -22,7 +22,7 @@ extern "C" {
 #endif
 
 #define PAGE 4096
-#define KEPT __attribute__((noinline, used, visibility("default")))
+#define KEPT __attribute__((noinline, used))
 
 /* One write, and no lock of stdio's, so that it serves in handlers and in deadlocked programs. */
 __attribute__((format(printf, 1, 2))) static inline void say(const char *format, ...)
@@ -107,15 +107,23 @@ static inline void answer_if_asked(void)
     }
 }
 
+static inline void await_progress(volatile long *progress, int count)
+{
+    static long before[1000];
+    for (int index = 0; index < count; index++)
+        before[index] = progress[index];
+    for (int index = 0; index < count; index++)
+        while (progress[index] == before[index])
+            usleep(100);
+}
+
 /* For a program whose other threads are busy: answers once each of them has moved on. */
 __attribute__((noreturn)) static inline void answer_for(volatile long *progress, int count)
 {
     say("ready");
     for (;;) {
         next_command();
-        for (int index = 0; index < count; index++)
-            for (long before = progress[index]; progress[index] == before;)
-                usleep(100);
+        await_progress(progress, count);
         answer();
     }
 }

@@ -1,0 +1,80 @@
+"""`make gauntlet`: every hazard many times, kills at random moments, and the peers. Prints docs/safety.md's table."""
+
+import argparse
+import math
+import sys
+from collections import Counter, defaultdict
+
+import pytest
+
+from tests.gauntlet import kills, peers
+from tests.gauntlet.cycles import Refused
+from tests.gauntlet.hazards import BY_NAME, HAZARDS, run_cycles
+from tests.support.daemons import Daemon
+from tests.support.jobs import Harmed
+
+PEERS = ("gdb", "pyinjector", "frida")
+KILLED = "being attached or detached when the daemon is killed"
+
+
+def count(tally, label, total, attempts):
+    """Runs `attempts(n)`, a generator, until `total` have ended one way or another."""
+    done = 0
+    while done < total:
+        try:
+            for _ in attempts(total - done):
+                done += 1
+                tally["fine"] += 1
+        except AssertionError as failure:
+            done += 1
+            tally[
+                "harmed" if isinstance(failure, Harmed) else "refused" if isinstance(failure, Refused) else "failed"
+            ] += 1
+            print(f"{label}: {failure!r}", file=sys.stderr)
+        except pytest.skip.Exception as absent:
+            sys.exit(f"{label} {absent.msg}")
+    print(f"{label}: {done}", file=sys.stderr)
+
+
+def run_kills(daemon, hazard, total):
+    with hazard.started() as job:
+        for _ in range(total):
+            yield kills.at_a_random_moment(daemon, job, hazard)
+
+
+def cell(tally):
+    others = "".join(f", {tally[kind]} {kind}" for kind in ("refused", "failed") if tally[kind])
+    return f"{tally['harmed']}/{tally.total():,}{others}" if tally else ""
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cycles", type=int, default=10_000, help="in all")
+    parser.add_argument("--kills", type=int, default=1000, help="in all")
+    parser.add_argument("--injections", type=int, default=16, help="for each peer and row")
+    parser.add_argument("names", nargs="*", help="only these hazards")
+    options = parser.parse_args()
+    hazards = [BY_NAME[name] for name in options.names] or HAZARDS
+    rows = defaultdict(lambda: defaultdict(Counter))
+    with Daemon() as daemon:
+        for hazard in hazards:
+            share = math.ceil(options.cycles / len(hazards))
+            count(rows[hazard.group]["attachd"], hazard.name, share, lambda n, h=hazard: run_cycles(daemon, h, n))
+    with Daemon() as daemon:
+        for name in kills.VICTIMS:
+            share = math.ceil(options.kills / len(kills.VICTIMS))
+            count(rows[KILLED]["attachd"], f"kills, {name}", share, lambda n, h=BY_NAME[name]: run_kills(daemon, h, n))
+    for group, row in rows.items():
+        suitable = [hazard for hazard in hazards if hazard.group == group and hazard.for_peers]
+        for peer in PEERS if suitable else ():
+            row[peer].update(peers.outcome(peer, suitable[n % len(suitable)]) for n in range(options.injections))
+
+    columns = ("attachd", *PEERS)
+    print("| The job is |", " | ".join(columns), "|\n|" + "---|" * 5)
+    for group, row in rows.items():
+        print(f"| {group} |", " | ".join(cell(row[column]) for column in columns), "|")
+    return any(set(row["attachd"]) - {"fine"} for row in rows.values())
+
+
+if __name__ == "__main__":
+    sys.exit(main())

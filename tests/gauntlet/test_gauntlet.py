@@ -1,0 +1,39 @@
+"""The short form of the gauntlet, and the proof that it can fail. `make gauntlet` runs the long form."""
+
+import pytest
+
+from tests.gauntlet.hazards import BY_NAME, run_cycles
+from tests.support.daemons import Daemon
+from tests.support.jobs import Harmed
+
+CYCLES = 5
+CAUGHT_BY = {
+    "restarting of calls": "epoll_wait",
+    "waiting for transfers": "large-write",
+    "moving threads": "hammer",
+    "reading signal frames": "handler",
+    "passing signals on": "signals-50khz",
+    "restoring the signal mask": "sigsuspend",
+    "restoring registers": "registers",
+    "aborting rseq": "rseq",
+    "probing the stack's end": "stack-ends",
+    "answering _dl_find_object": "throw",
+    "answering dl_iterate_phdr": "throw-old-libgcc",
+    "marking vforks": "vfork",
+    "wiping on fork": "fork",
+    "cleaning forks": "fork",
+    "waiting for open calls": "inside-hook",
+    "evaluating seccomp": "seccomp-memfd_create",
+}
+
+
+@pytest.mark.parametrize("name", BY_NAME)
+def test_no_harm(daemon, name):
+    assert len(list(run_cycles(daemon, BY_NAME[name], CYCLES))) == CYCLES
+
+
+@pytest.mark.parametrize("protection", CAUGHT_BY)
+def test_without_a_protection_its_program_is_harmed(protection):
+    with Daemon(sabotage=[protection]) as daemon, pytest.raises(Harmed):
+        for _ in run_cycles(daemon, BY_NAME[CAUGHT_BY[protection]], 1000):
+            pass

@@ -1,0 +1,112 @@
+"""Runs the daemon with named protections taken out, or ready to die at a given step.
+
+The faults are put in from outside, so that the product holds no switch that could turn them on.
+"""
+
+import errno
+import os
+import signal
+import sys
+from pathlib import Path
+
+from attachd.attachment import cleanup, removal, selection
+from attachd.interposer import mapping
+from attachd.interposer.layout import HookFlag, HookKind
+from attachd.patching.inline import Patch
+from attachd.patching.journal import Journal
+from attachd.process.memory import Memory
+from attachd.process.transfers import TransferWatch
+from attachd.recording.writer import Writer
+from attachd.service.main import main
+from attachd.tracer import pause, ptrace, remote, seccomp, stacks, x86_64
+
+
+def wrap(owner, name, wrapper):
+    original = getattr(owner, name)
+    setattr(owner, name, lambda *arguments, **options: wrapper(original, *arguments, **options))
+
+
+def fuse_has_burnt():
+    """While the file `fuse` beside the socket holds a number, each step counts it down."""
+    fuse = Path(sys.argv[sys.argv.index("--socket") + 1]).with_name("fuse")
+    if not fuse.exists():
+        return False
+    left = int(fuse.read_text())
+    fuse.write_text(str(left - 1)) if left else fuse.unlink()
+    return left == 0
+
+
+def dying():
+    def step(original, *arguments, **options):
+        result = original(*arguments, **options)
+        if fuse_has_burnt():
+            os.kill(os.getpid(), signal.SIGKILL)
+        return result
+
+    for name in ("seize", "interrupt", "resume", "resume_until_syscall", "detach", "set_registers", "set_signal_mask"):
+        wrap(ptrace, name, step)
+    for owner, name in ((Memory, "write"), (Journal, "save"), (Writer, "note"), (os, "ftruncate")):
+        wrap(owner, name, step)
+
+
+def failing():
+    def step(original, *arguments):
+        if fuse_has_burnt():
+            raise remote.CallFailed(seccomp.Call("mmap"), errno.ENOMEM)
+        return original(*arguments)
+
+    wrap(remote.BorrowedThread, "call", step)
+    wrap(Patch, "apply", step)
+
+
+def without_support(*kinds):
+    def add(original, self, wanted):
+        original(self, {name: kind for name, kind in wanted.items() if kind not in kinds})
+
+    wrap(selection.Selection, "_add_support", add)
+
+
+def without_stack_probe():
+    wrap(
+        selection,
+        "HookConfig",
+        lambda make, kind, flags=0, *rest, **more: make(kind, flags & ~HookFlag.PROBE_STACK, *rest, **more),
+    )
+
+
+def without_register_restore():
+    def give_back(original, self):
+        self._saved.r11 = 0
+        original(self)
+
+    wrap(remote.BorrowedThread, "give_back", give_back)
+
+
+FAULTS = {
+    "dying": dying,
+    "failing": failing,
+    "restarting of calls": pause._SAFE_TO_RESTART.clear,
+    "waiting for transfers": lambda: setattr(TransferWatch, "obstacle", lambda _: None),
+    "moving threads": lambda: setattr(pause.Pause, "move", lambda *_: None),
+    "reading signal frames": lambda: setattr(stacks, "signal_frames", lambda *_: []),
+    "passing signals on": lambda: wrap(ptrace, "resume", lambda resume, tid, _=0: resume(tid)),
+    "restoring the signal mask": lambda: wrap(ptrace, "set_signal_mask", lambda put, tid, _: put(tid, 1 << 14)),
+    "restoring registers": without_register_restore,
+    "aborting rseq": lambda: setattr(ptrace, "rseq_area", lambda _: 0),
+    "probing the stack's end": without_stack_probe,
+    "answering _dl_find_object": lambda: without_support(HookKind.FIND_OBJECT),
+    "answering dl_iterate_phdr": lambda: without_support(HookKind.ITERATE_PHDR),
+    "marking vforks": lambda: without_support(HookKind.MARK_VFORK),
+    "wiping on fork": lambda: setattr(mapping, "_MADV_WIPEONFORK", 0),
+    "cleaning forks": lambda: setattr(cleanup, "forks_of", lambda *_: []),
+    "waiting for open calls": lambda: setattr(removal, "may_return", lambda *_: False),
+    "evaluating seccomp": lambda: setattr(seccomp.Policy, "allows", lambda *_: True),
+    "the stub's way home": lambda: wrap(
+        x86_64.Stub, "assemble", lambda make, *rest: make(*rest)[:42].ljust(192, b"\xcc")
+    ),
+}
+
+if __name__ == "__main__":
+    for fault in sys.argv.pop(1).split(","):
+        FAULTS[fault]()
+    sys.exit(main())

@@ -1,0 +1,41 @@
+/* Replaces itself every few milliseconds, from the main thread or another, while more threads run. */
+#include "target.h"
+
+static pthread_mutex_t answering = PTHREAD_MUTEX_INITIALIZER;
+static char *program;
+
+static void *exec_soon(void *unused)
+{
+    CHECK(usleep(now_ns() / 1000 % 60000) == 0);
+    pthread_mutex_lock(&answering);
+    CHECK(execl(program, program, "again", NULL) == 0);
+    return unused;
+}
+
+static void *serve(void *unused)
+{
+    for (;; poll(&(struct pollfd){0, POLLIN, 0}, 1, 1)) {
+        pthread_mutex_lock(&answering);
+        answer_if_asked();
+        pthread_mutex_unlock(&answering);
+    }
+    return unused;
+}
+
+static void *idle(void *unused)
+{
+    CHECK(pause() == 0);
+    return unused;
+}
+
+int main(int argc, char **argv)
+{
+    program = argv[0];
+    if (argc == 1)
+        say("ready");
+    bool from_main = now_ns() / 1000 % 2;
+    start_thread(from_main ? serve : exec_soon, 0);
+    for (int count = 0; count < 8; count++)
+        start_thread(idle, 0);
+    (from_main ? exec_soon : serve)(NULL);
+}
