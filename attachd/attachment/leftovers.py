@@ -1,6 +1,7 @@
 """What a process still holds of an attachment, found while it runs."""
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from attachd.attachment.checks import viewing
 from attachd.interposer import memfd
@@ -8,6 +9,7 @@ from attachd.interposer.mapping import Region
 from attachd.interposer.open_calls import OpenCall, read_open_calls
 from attachd.patching.journal import Journal
 from attachd.patching.x86_64_flow import first_code_address_taken
+from attachd.process import procfs
 from attachd.process.family import shares_memory_with_parent
 from attachd.process.handle import Process
 from attachd.process.maps import Maps
@@ -75,13 +77,33 @@ def _coroutine_marks(view: ProcessView) -> list[bytes]:
     return marks
 
 
-def still_waiting(process: Process, journal: Journal, blockers: dict[OpenCall, bool]) -> bool:
-    """Whether a call that kept us mapped is as it was. Needs no pause."""
+class Blocker(NamedTuple):
+    """How things stood with a call that kept us mapped."""
+
+    intact: bool
+    inside: int | None  # the thread that was in it, if one was
+
+
+def still_waiting(process: Process, journal: Journal, blockers: dict[OpenCall, Blocker]) -> bool:
+    """Whether any of the calls is as it was. Needs no pause."""
     with Memory(process.live_dir()) as memory:
         if not journal.main_region.is_present(memory, journal.token):
             return False
-        calls = read_open_calls(memory, journal.main_region).calls
-        return any(call in blockers and call.is_intact(memory) == blockers[call] for call in calls)
+        return any(
+            call.is_intact(memory) == blocker.intact and not _has_risen_above(process, blocker.inside, call.frame)
+            for call in read_open_calls(memory, journal.main_region).calls
+            if (blocker := blockers.get(call))
+        )
+
+
+def _has_risen_above(process: Process, tid: int | None, frame: int) -> bool:
+    if tid is None:
+        return False
+    try:
+        fields = procfs.read(f"{process.thread_dir(tid)}/syscall").split()
+    except procfs.GONE:
+        return True
+    return len(fields) > 2 and int(fields[-2], 16) > frame  # a sleeping thread's ends in its sp and pc
 
 
 def is_in_place(process: Process, journal: Journal) -> bool:

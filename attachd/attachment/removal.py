@@ -7,7 +7,7 @@ import trio
 
 from attachd.attachment.blocking import backoff, in_thread, read_job
 from attachd.attachment.faults import as_error
-from attachd.attachment.leftovers import Leftovers, still_waiting, survey
+from attachd.attachment.leftovers import Blocker, Leftovers, still_waiting, survey
 from attachd.attachment.pausing import CHANGED, Pauser
 from attachd.interposer.mapping import set_alive, unmap_interposer
 from attachd.interposer.open_calls import OpenCall, may_return, read_open_calls
@@ -33,9 +33,9 @@ class _MustStay(Exception):
 
 
 class _CallsOpen(Exception):
-    def __init__(self, reason: str, blockers: dict[OpenCall, bool]) -> None:
+    def __init__(self, reason: str, blockers: dict[OpenCall, Blocker]) -> None:
         super().__init__(reason)
-        self.blockers = blockers  # each with whether its frame was intact
+        self.blockers = blockers
 
 
 class Removal:
@@ -79,7 +79,7 @@ class Removal:
 
     async def _try(self) -> None:
         self._wait = trio.CancelScope()
-        blockers: dict[OpenCall, bool] = {}
+        blockers: dict[OpenCall, Blocker] = {}
         try:
             async with self._turns:
                 # Clean is what a survey says: a stub that a dead daemon left may act between survey and pause.
@@ -100,7 +100,7 @@ class Removal:
         with self._wait:
             await self._wait_for_a_change(blockers)
 
-    async def _wait_for_a_change(self, blockers: dict[OpenCall, bool]) -> None:
+    async def _wait_for_a_change(self, blockers: dict[OpenCall, Blocker]) -> None:
         if self.state == "resident":
             self.answered.set()
             await trio.sleep_forever()
@@ -199,7 +199,11 @@ class Removal:
         self.unreturned = {
             call: leftovers.copies_stacks or may_return(call, pause, stacks, on_coroutine) for call in table.calls
         }
-        blockers = {call: call.is_intact(pause.memory) for call, live in self.unreturned.items() if live}
+        owners = {registers.thread_pointer: (tid, registers.sp) for tid, registers in pause.threads.items()}
+        blockers = {}
+        for call in filter(self.unreturned.get, self.unreturned):
+            tid, sp = owners.get(call.thread_pointer, (None, 0))
+            blockers[call] = Blocker(call.is_intact(pause.memory), tid if sp <= call.frame else None)
         if blockers:
             call = next(iter(blockers))
             name = self._journal.patches[call.hook].name if call.hook < len(self._journal.patches) else "a hook"

@@ -52,7 +52,7 @@ def frame_use(peek: Peek, function: range, follow_slot: Callable[[int], int | No
     """
     reads_return_address = maybe_variadic = False
     reach = 0
-    pointers: list[Instruction] = []
+    pointers: dict[int, list[Instruction]] = {}
     info = InstructionInfoFactory()
     seen: set[int] = set()
     pending = deque([_State(function.start, 0, None)])
@@ -68,8 +68,8 @@ def frame_use(peek: Peek, function: range, follow_slot: Callable[[int], int | No
         reads_return_address |= offset == 0 and not instruction.has_lock_prefix  # `lock or [rsp], 0` is a fence
         if offset is not None and offset >= 8:
             reach = max(reach, offset // 8 * 8)
-        if _points_into_arguments(instruction, state):
-            pointers.append(instruction)
+        if argument := _argument_pointed_at(instruction, state):
+            pointers.setdefault(argument, []).append(instruction)
         maybe_variadic |= _stores(instruction) == R.R9 or _tests_vector_count(instruction)
         after = _step(instruction, state, info)
         flow = instruction.flow_control
@@ -85,14 +85,17 @@ def frame_use(peek: Peek, function: range, follow_slot: Callable[[int], int | No
         if flow not in (*ENDS_FLOW, FlowControl.EXCEPTION, FlowControl.INTERRUPT):
             # Padding follows a call that does not return, and leads into code with another stack depth.
             (pending.append if instruction.mnemonic == Mnemonic.NOP else pending.appendleft)(after)
-    return FrameUse(reads_return_address, reach, not all(_is_harmless(peek, p, maybe_variadic) for p in pointers))
+    explained = all(any(_is_harmless(peek, each, maybe_variadic) for each in same) for same in pointers.values())
+    return FrameUse(reads_return_address, reach, not explained)
 
 
-def _points_into_arguments(instruction: Instruction, state: _State) -> bool:
+def _argument_pointed_at(instruction: Instruction, state: _State) -> int | None:
     base = state.offset_of(instruction.memory_base)
-    if base is None or instruction.mnemonic == Mnemonic.NOP or base + _signed(instruction.memory_displacement) < 8:
-        return False
-    return instruction.mnemonic == Mnemonic.LEA or instruction.memory_index != R.NONE
+    is_pointer = instruction.mnemonic == Mnemonic.LEA or instruction.memory_index != R.NONE
+    if base is None or not is_pointer or instruction.mnemonic == Mnemonic.NOP:
+        return None
+    offset = base + _signed(instruction.memory_displacement)
+    return offset if offset >= 8 else None
 
 
 def _stores(instruction: Instruction) -> object:
