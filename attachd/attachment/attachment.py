@@ -1,7 +1,9 @@
 """One job, from attach to detach."""
 
 import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from functools import partial
 from typing import NamedTuple
 
 import trio
@@ -11,19 +13,25 @@ from attachd.attachment.blocking import backoff, in_thread, read_job
 from attachd.attachment.checks import check_kind, viewing
 from attachd.attachment.cleanup import Cleanup
 from attachd.attachment.faults import as_error
+from attachd.attachment.follower import Follower, name_sites
+from attachd.attachment.in_flight import as_events, read_arguments, read_in_flight
 from attachd.attachment.install import PlanOutdated, install
 from attachd.attachment.leftovers import is_in_place
 from attachd.attachment.pausing import CHANGED, Pauser
-from attachd.attachment.plan import Plan, Request, describe_modules, plan_hooks
+from attachd.attachment.plan import Plan, Request, describe_modules, plan_attach
 from attachd.attachment.recorder import Recorder, RecordingFailed, describe_start, describe_threads
 from attachd.attachment.removal import UNPATCH_SECONDS
 from attachd.attachment.store import Store
+from attachd.interposer.clock import Clock
 from attachd.interposer.rings import Rings
 from attachd.patching.journal import Journal
+from attachd.process.devices import devices_of
 from attachd.process.handle import Process
+from attachd.process.maps import Maps
 from attachd.process.threads import read_threads
-from attachd.protocol.errors import Error, NoSafeMoment, NoSuchProcess, OperationInProgress
+from attachd.protocol.errors import CannotWrite, Error, NoSafeMoment, NoSuchProcess, OperationInProgress
 from attachd.protocol.framing import Json
+from attachd.recording.events import describe_in_flight
 from attachd.tracer.pause import NotNow
 
 ATTACH_SECONDS = 3.0
@@ -71,6 +79,9 @@ class Attachment:
         rings = self.process and await recovery.reopen_rings(self.process, journal)
         if self._recorder and rings:
             self._recorder.connect(rings)
+        if self._recorder and self.process:
+            with suppress(Error, OSError):
+                self._recorder.learn_segments(await read_job(self.pid, Maps.of, self.process))
         if self.process is None:
             self.end(JOB_EXITED)
         elif not (self._recorder and rings and rings.recording):
@@ -122,10 +133,13 @@ class Attachment:
         await self._start_recording(plan, rings)
 
     async def _prepare(self, process: Process, request: Request) -> Plan:
-        plan = await read_job(process.pid, plan_hooks, process, request, self._store.journal_path(self.id))
+        plan = await read_job(process.pid, plan_attach, process, request, self._store.journal_path(self.id))
         if self._recorder is None:
             start = await read_job(process.pid, describe_start, process, self.id, request.owner)
             self._recorder = await in_thread(Recorder.create, self._store.recording_path(self.id), start)
+            if plan.uses_cuda and "gpu_mem" in plan.journal.probes and (devices := await devices_of(process.pid)):
+                with suppress(RecordingFailed):
+                    await in_thread(self._recorder.note, "devices", {"devices": devices})
         await in_thread(plan.journal.save)
         self.journal = plan.journal
         return plan
@@ -137,21 +151,25 @@ class Attachment:
             return
         raise NoSafeMoment("it changed during the attach, and then could not be paused; try again later")
 
-    async def _start_recording(self, plan: Plan, rings: Rings) -> None:
-        assert self._recorder
+    async def _start_recording(self, plan: Plan, rings: Rings | None) -> None:
+        assert self._recorder and rings
         self._recorder.connect(rings)
+        self._recorder.learn_segments(plan.maps)
         try:
-            for kind, content in (plan.notes | {"threads": describe_threads(plan.threads)}).items():
-                await in_thread(self._recorder.note, kind, content)
+            await in_thread(self._recorder.add_hooks, plan.descriptions)
+            await in_thread(self._recorder.note, "modules", plan.modules)
+            await in_thread(self._recorder.note, "threads", describe_threads(plan.threads))
         except RecordingFailed as failure:
-            raise Error(f"{failure}; make room for it", "CannotWrite") from None
+            raise CannotWrite(f"{failure}; make room for it") from None
         rings.start()
 
     async def _record(self) -> None:
         self.ready.set()
         if self.process and self.journal and self._recorder and not self._ending:
             async with trio.open_nursery() as nursery:
-                nursery.start_soon(self._drain, self._recorder)
+                follower = Follower(self.process, self.journal, self._recorder, self._replace_journal)
+                nursery.start_soon(self._end_on_failure, partial(_drain, self._recorder))
+                nursery.start_soon(self._end_on_failure, follower.run)
                 nursery.start_soon(self._end_at_exit, self.process)
                 nursery.start_soon(self._end_at_exec, self.process, self.journal)
                 if self.journal.ends_at is not None:
@@ -160,12 +178,12 @@ class Attachment:
                 self._recorder.stop()
                 nursery.cancel_scope.cancel()
 
-    async def _drain(self, recorder: Recorder) -> None:
+    def _replace_journal(self, journal: Journal) -> None:
+        self.journal = journal
+
+    async def _end_on_failure(self, task: Callable[[], Awaitable[None]]) -> None:
         try:
-            while True:
-                next_drain = trio.current_time() + DRAIN_INTERVAL
-                await in_thread(recorder.drain)
-                await trio.sleep_until(next_drain)
+            await task()
         except RecordingFailed as failure:
             self.end(Ending(str(failure), complete=False))
         except Exception as error:
@@ -225,12 +243,28 @@ class Attachment:
         elif self._recorder and self._ending:
             if job and job.state == "exited" and self._ending.complete:
                 self._ending = JOB_EXITED
+            unreturned, arguments = job.unreturned if job else {}, {}
+            with suppress(Error, OSError):
+                if job and self.journal and unreturned:
+                    arguments = await read_job(self.pid, read_arguments, job.process, self.journal, list(unreturned))
+            try:
+                await in_thread(self._recorder.flush, as_events(unreturned, arguments))
+            except RecordingFailed as failure:
+                self._ending = Ending(str(failure), complete=False)
             with suppress(Error, OSError, RecordingFailed):
-                for kind, content in (
-                    await read_job(job.process.pid, _closing_notes, job.process) if job else {}
-                ).items():
-                    await in_thread(self._recorder.note, kind, content)
-            self._ending = Ending(*await in_thread(self._recorder.finish, job.unreturned if job else {}, *self._ending))
+                if job:
+                    await _add_closing_notes(job.process, self._recorder)
+            await in_thread(self._recorder.finish, *self._ending)
+
+    async def in_flight(self) -> list[Json]:
+        """Longest first."""
+        if not (self.process and self.journal and self._recorder):
+            return []
+        with suppress(Error, OSError):
+            events = await read_job(self.pid, read_in_flight, self.process, self.journal)
+            await in_thread(Clock().convert, events)
+            return describe_in_flight(events, self._recorder.hooks)
+        return []
 
     def describe(self) -> Json:
         """As a Target of the Varlink interface."""
@@ -254,7 +288,7 @@ class Attachment:
         described: Json = {"state": job.state if job else "exited", "pause_ms": job and job.pauser.longest_pause_ms}
         if described["state"] == "detached" and not self.finished:
             described |= {"state": "draining", "reason": "its forks are being looked for"}
-        for removal in self._cleanup.unfinished[:1]:
+        for removal in [each for each in self._cleanup.unfinished if each.state in ("draining", "resident")][:1]:
             if removal is job or described["state"] != "exited":
                 described["state"] = removal.state
             prefix = "" if removal is job else f"in its fork {removal.process}, "
@@ -267,6 +301,19 @@ class Attachment:
 def blank_target(pid: int, name: str | None = None) -> Json:
     unknown = dict.fromkeys(("reason", "pause_ms", "error", "recording", "events", "dropped"))
     return {"pid": pid, "name": name, "state": "detached", "probes": {}, **unknown}
+
+
+async def _drain(recorder: Recorder) -> None:
+    while True:
+        next_drain = trio.current_time() + DRAIN_INTERVAL
+        await in_thread(recorder.drain)
+        await trio.sleep_until(next_drain)
+
+
+async def _add_closing_notes(process: Process, recorder: Recorder) -> None:
+    for kind, content in (await read_job(process.pid, _closing_notes, process)).items():
+        await in_thread(recorder.note, kind, content)
+    await name_sites(process, recorder)
 
 
 def _closing_notes(process: Process) -> dict[str, Json]:

@@ -23,7 +23,7 @@ def inspect(process: Process, *, attached: bool) -> Json:
                 return found
             selection = Selection(view, any(thread.shadow_stack for thread in threads))
             selection.add_requested(None, [])
-            found["probes"] = {name: _not_yet_active(probe) for name, probe in selection.probes.items()}
+            found["probes"] = {name: _not_yet_active(probe) for name, probe in selection.describe().items()}
             check_enterable(view, threads, trust_seccomp=False)
             find_slack(view)
             if is_frozen(process):

@@ -1,19 +1,20 @@
-"""The one pause of an attach: map the interposer, then patch. Runs on the worker's thread."""
+"""The pause that carries out a plan: map, then patch. Runs on the worker's thread."""
 
 import errno
 import os
 import resource
 from contextlib import ExitStack
+from itertools import groupby
 
 from attachd.attachment.plan import Plan
 from attachd.interposer import layout
 from attachd.interposer.image import load_image
-from attachd.interposer.mapping import HOOK_CALLS, map_interposer, planned_calls, set_alive
+from attachd.interposer.mapping import HOOK_CALLS, SEGMENT_QUERY, map_interposer, planned_calls, set_alive
 from attachd.interposer.rings import Rings
-from attachd.patching.x86_64 import JUMP_SIZE
 from attachd.protocol.errors import NotAttachable, OutOfResources
 from attachd.tracer.pause import NotNow, Pause
 from attachd.tracer.remote import CallFailed, borrowed
+from attachd.tracer.seccomp import Call
 from attachd.tracer.stacks import Position, Stacks
 
 # Where a thread's id lies in its thread block: glibc, musl 1.2, musl 1.1. Each is checked before use.
@@ -25,21 +26,20 @@ class PlanOutdated(Exception):
     """The job has changed since it was read. Undo what the journal lists, and plan again."""
 
 
-def install(pause: Pause, plan: Plan) -> Rings:
+def install(pause: Pause, plan: Plan) -> Rings | None:
+    """Returns the rings, if this is the first plan. NotNow means that nothing was touched."""
     _check_unchanged(pause, plan)
     stacks = Stacks(pause, plan.maps)
-    positions, moves = stacks.positions(), {old: new for patch in plan.journal.patches for old, new in patch.moves}
+    positions, moves = stacks.positions(), {old: new for patch in plan.patches for old, new in patch.moves}
     _check_movable(plan, positions, moves)
-    for thread in map(pause.facts, pause.threads):
-        policy = pause.policy(thread)
-        for call in HOOK_CALLS:
-            policy.require(call, plan.journal.main_region.start)
+    _check_seccomp(pause, plan)
     pause.seizure.check_wanted()
     try:
         rings = _map(pause, plan)
+        _fill_table(pause, plan)
         # Moved before the jumps are written, so that the job is sound after every single step.
         stacks.move(positions, moves)
-        for patch in plan.journal.patches:
+        for patch in plan.patches:
             patch.apply(pause.memory)
     except CallFailed as failure:
         raise _explain(failure) from None
@@ -51,33 +51,60 @@ def install(pause: Pause, plan: Plan) -> Rings:
 def _check_unchanged(pause: Pause, plan: Plan) -> None:
     journal = plan.journal
     unchanged = all(pause.memory.holds(address, expected) for address, expected in plan.expected.items())
+    unchanged &= plan.is_first or journal.main_region.is_present(pause.memory, journal.token)
     if not unchanged or not journal.slacks[-1].is_usable(pause.memory, journal.token):
         raise PlanOutdated("its libraries keep changing")
 
 
 def _check_movable(plan: Plan, positions: list[Position], moves: dict[int, int]) -> None:
-    inside = {patch.address + offset: patch for patch in plan.journal.patches for offset in range(1, JUMP_SIZE)}
+    inside = {patch.address + offset: patch for patch in plan.patches for offset in range(1, len(patch.replacement))}
     for tid, pc, _ in positions:
         if pc in inside and pc not in moves:
             raise NotNow(f"thread {tid} will resume in the middle of an instruction of {inside[pc].name}")
+        if pc in plan.journal.slacks[-1].span:
+            raise NotNow(f"thread {tid} has yet to leave the stub of a daemon that died")
 
 
-def _map(pause: Pause, plan: Plan) -> Rings:
-    journal, pid = plan.journal, pause.process.pid
+def _check_seccomp(pause: Pause, plan: Plan) -> None:
+    pc, sizes_segments = plan.journal.main_region.start, any(patch.name == "shmat" for patch in plan.patches)
+    for thread in map(pause.facts, pause.threads):
+        policy = pause.policy(thread)
+        for call in HOOK_CALLS:
+            policy.require(call, pc)
+        if sizes_segments and policy.allows(Call("shmat"), pc):
+            policy.require(SEGMENT_QUERY, pc)
+
+
+def _map(pause: Pause, plan: Plan) -> Rings | None:
+    journal, pid, contents = plan.journal, pause.process.pid, dict(plan.contents)
     slack, main = journal.slacks[-1], journal.main_region
-    config = load_image().config(main.start, journal.token, plan.threads[0].own_pid, _find_tid_offset(pause))
-    contents = plan.contents | {layout.CONFIG_OFFSET: config}
-    planned = planned_calls(journal.regions, slack.address, plan.keep_descriptor_at or 0)
+    if plan.is_first:
+        own_pid, tid_offset = plan.threads[0].own_pid, _find_tid_offset(pause)
+        config = load_image().config(main.start, journal.token, own_pid, tid_offset, plan.errno_location)
+        contents[layout.CONFIG_OFFSET] = config
+    planned = planned_calls(plan.regions, slack.address, plan.keep_descriptor_at or 0)
     with ExitStack() as cleanup:
         thread = cleanup.enter_context(borrowed(pause, slack, journal.token, planned))
-        for loan in journal.loans:
+        for loan in plan.loans:
             loan.grant(pid)
             if loan.resource == resource.RLIMIT_NOFILE:  # needed only until the memfd is mapped
                 cleanup.callback(loan.withdraw, pid)
-        memfd = map_interposer(pause, thread, journal.token, journal.regions, contents, plan.keep_descriptor_at)
+        memfd = map_interposer(pause, thread, journal.token, plan.regions, contents, plan.keep_descriptor_at)
         cleanup.callback(os.close, memfd)
+        if not plan.is_first:
+            return None
         set_alive(pause.memory, main, True)
         return Rings(memfd, journal.token)
+
+
+def _fill_table(pause: Pause, plan: Plan) -> None:
+    start = plan.journal.main_region.start
+    for _, run in groupby(enumerate(sorted(plan.hooks)), key=lambda pair: pair[1] - pair[0]):
+        hooks = [hook for _, hook in run]
+        pause.memory.write(
+            start + layout.HOOKS_OFFSET + hooks[0] * layout.HOOK.size, b"".join(map(plan.hooks.__getitem__, hooks))
+        )
+        pause.memory.write(start + layout.BOUND_OFFSET + hooks[0] * 8, bytes(8 * len(hooks)))
 
 
 def _find_tid_offset(pause: Pause) -> int:

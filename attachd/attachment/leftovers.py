@@ -61,10 +61,7 @@ def _is_mapped(maps: Maps, region: Region, token: bytes) -> bool:
 
 def is_inherited(fork: Process, journal: Journal) -> bool:
     # A vfork child's memory is its parent's, and is cleaned with the parent stopped.
-    if shares_memory_with_parent(fork):
-        return False
-    maps = Maps.of(fork)
-    return any(_is_mapped(maps, region, journal.token) for region in journal.regions)
+    return not shares_memory_with_parent(fork) and survey(fork, journal) is not None
 
 
 def _coroutine_marks(view: ProcessView) -> list[bytes]:

@@ -1,21 +1,24 @@
-"""Everything about an attach that can be worked out while the job runs on."""
+"""Everything about a change to a job that can be worked out while it runs on."""
 
 import os
 import time
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from attachd.attachment.checks import check_enterable, check_kind, viewing
 from attachd.attachment.selection import Selection, Site
 from attachd.interposer import layout, limits, memfd
 from attachd.interposer.image import load_image
+from attachd.interposer.layout import HookFlag
 from attachd.interposer.mapping import Region
 from attachd.interposer.placement import ANYWHERE, Placer
-from attachd.patching.inline import Island, Patch, Slot, reach_of
-from attachd.patching.journal import Identity, Journal, token_for
+from attachd.patching.island import Island, neighbours
+from attachd.patching.journal import Identity, Journal
+from attachd.patching.patch import Patch, PatchState, Route, file_position
+from attachd.probes.declare import find_driver
 from attachd.process import procfs
 from attachd.process.handle import Process
-from attachd.process.maps import Maps
+from attachd.process.maps import PAGE, Maps
 from attachd.process.modules import ProcessView
 from attachd.process.threads import ThreadFacts, read_threads
 from attachd.protocol.errors import InvalidRequest
@@ -23,9 +26,6 @@ from attachd.protocol.framing import Json
 from attachd.recording.events import HookDescription
 from attachd.tracer.pause import NotNow
 from attachd.tracer.slack import find_slack
-
-# Functions share an island as long as that leaves this much room in which to place it.
-_MIN_WINDOW = 3 << 30
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,28 @@ class Request:
 
 @dataclass(frozen=True)
 class Plan:
-    journal: Journal
-    contents: dict[int, bytes]  # of the memfd, by offset
+    journal: Journal  # with all that follows in it
+    selection: Selection
+    regions: tuple[Region, ...]  # to map
+    contents: dict[int, bytes]  # of their memfd, by offset
+    hooks: dict[int, bytes]  # entries of the interposer's table, by number
+    patches: tuple[Patch, ...]  # to apply
+    loans: tuple[limits.Loan, ...]
     expected: dict[int, bytes]  # what the job's memory must still hold when it is paused
     keep_descriptor_at: int | None
+    errno_location: int
+    uses_cuda: bool
     maps: Maps
     threads: list[ThreadFacts]
-    notes: dict[str, Json]  # for the recording
+    descriptions: list[HookDescription]
+    modules: Json
+
+    @property
+    def is_first(self) -> bool:
+        return self.journal.main_region in self.regions
 
 
-def plan_hooks(process: Process, request: Request, journal_path: Path) -> Plan:
+def plan_attach(process: Process, request: Request, journal_path: Path) -> Plan:
     check_kind(process)
     with viewing(process) as view:
         threads = list(read_threads(process).values())
@@ -59,24 +71,33 @@ def plan_hooks(process: Process, request: Request, journal_path: Path) -> Plan:
         selection = Selection(view, any(thread.shadow_stack for thread in threads))
         selection.add_requested(request.probes, request.funcs)
         selection.require_something()
-        return _assemble(view, request, selection, threads, journal_path)
+        placer = Placer.around(view)
+        main = Region(placer.place(layout.REGION_SIZE, ANYWHERE), layout.REGION_SIZE, 0)
+        journal = _new_journal(view, request, journal_path, selection.describe())
+        return _assemble(view, journal, selection, threads, placer, [main])
 
 
-def _assemble(
-    view: ProcessView, request: Request, selection: Selection, threads: list[ThreadFacts], journal_path: Path
-) -> Plan:
-    sites, process = selection.sites, view.process
-    if len(sites) > layout.MAX_HOOKS:
-        raise InvalidRequest(f"that is {len(sites)} functions, and the limit is {layout.MAX_HOOKS}; ask for fewer")
-    regions, contents, slots = _lay_out(view, sites, token_for(journal_path.stem))
-    address_loan = limits.plan_address_space(process.pid, view.directory, sum(region.size for region in regions))
-    descriptor_loan, keep_at = limits.plan_descriptor(
-        process.pid, view.directory, memfd.open_descriptors(view.directory)
-    )
-    stack_start = procfs.read_stat(view.directory).stack_start
-    journal = Journal(
-        path=journal_path,
-        id=journal_path.stem,
+def plan_catch_up(process: Process, journal: Journal) -> Plan:
+    """Hooks what the job has loaded since, and forgets what it has unloaded."""
+    with viewing(process) as view:
+        threads = list(read_threads(process).values())
+        patches = tuple(patch if _is_placed(view, patch) else replace(patch, retired=True) for patch in journal.patches)
+        placed = [patch for patch in patches if not patch.retired]
+        selection = Selection(view, any(thread.shadow_stack for thread in threads), placed)
+        selection.add_requested(journal.probe_names, journal.funcs)
+        return _assemble(view, replace(journal, patches=patches), selection, threads, Placer.around(view), [])
+
+
+def _is_placed(view: ProcessView, patch: Patch) -> bool:
+    state = patch.state(view.memory)
+    return state is PatchState.OURS or (state is PatchState.OVERWRITTEN and patch.library_is_loaded(view.maps))
+
+
+def _new_journal(view: ProcessView, request: Request, path: Path, probes: Json) -> Journal:
+    process, stack_start = view.process, procfs.read_stat(view.directory).stack_start
+    return Journal(
+        path=path,
+        id=path.stem,
         owner=request.owner,
         process=Identity(process.pid, process.name, process.start_ticks, procfs.boot_id(), stack_start),
         attached_ticks=int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK")) - 1,
@@ -84,64 +105,115 @@ def _assemble(
         trust_seccomp=request.trust_seccomp,
         ends_at=None if request.seconds is None else time.monotonic() + request.seconds,
         ends_with_client=request.ends_with_client,
-        probes=selection.probes,
+        probe_names=request.probes,
+        funcs=request.funcs,
+        probes=probes,
+        hook_ids={},
         slacks=(find_slack(view),),
-        regions=regions,
-        patches=tuple(_patch(view.maps, site, slot) for site, slot in zip(sites, slots, strict=True)),
-        loans=tuple(loan for loan in (address_loan, descriptor_loan) if loan),
+        regions=(),
+        patches=(),
+        loans=(),
     )
-    expected = {site.module.start: site.module.identity for site in sites}
-    expected |= {site.prologue.address: site.prologue.code for site in sites}
-    notes = {"hooks": {"hooks": _describe(sites)}, "modules": describe_modules(view)}
-    return Plan(journal, contents, expected, keep_at, view.maps, threads, notes)
 
 
-def _lay_out(
-    view: ProcessView, sites: list[Site], token: bytes
-) -> tuple[tuple[Region, ...], dict[int, bytes], list[Slot]]:
-    image, placer = load_image(), Placer.around(view)
-    regions = [Region(placer.place(layout.REGION_SIZE, ANYWHERE), layout.REGION_SIZE, 0)]
-    contents = {0: image.code}
-    slots: dict[int, Slot] = {}
-    for window, hooks in _neighbours(sites):
-        size, offset = Island.size_for(len(hooks)), regions[-1].offset + regions[-1].size
-        island = Island(placer.place(size, window), token, regions[0].start + image.entry)
-        slots |= {hook: island.add(hook, sites[hook].prologue) for hook in hooks}
+def _assemble(
+    view: ProcessView,
+    journal: Journal,
+    selection: Selection,
+    threads: list[ThreadFacts],
+    placer: Placer,
+    regions: list[Region],
+) -> Plan:
+    image, main = load_image(), (*journal.regions, *regions)[0]
+    contents = {0: image.code} if regions else {}
+    hook_ids, sites = _number(journal, selection.sites)
+    routes: dict[int, tuple[int, Route]] = {}
+    for window, hooks in neighbours({hook: site.place for hook, site in sites.items()}):
+        size, offset = Island.size_for(len(hooks)), regions[-1].offset + regions[-1].size if regions else PAGE
+        island = Island(placer.place(size, window), journal.token, main.start + image.entry)
+        routes |= {hook: island.add(hook, sites[hook].place) for hook in hooks}
         regions.append(Region(island.start, size, offset))
         contents[offset] = island.code
-    in_order = [slots[hook] for hook in range(len(sites))]
-    contents[layout.HOOKS_OFFSET] = b"".join(site.config.pack(slots[i].trampoline) for i, site in enumerate(sites))
-    return tuple(regions), contents, in_order
+    patches = tuple(_patch(view.maps, hook, site, routes[hook][1]) for hook, site in sites.items())
+    loans, keep_at = _make_room(view, regions) if regions else ((), None)
+    expected = {site.function.module.start: site.function.module.identity for site in sites.values()}
+    expected |= {site.place.address: site.place.found for site in sites.values()}
+    errno_locations = (module.find("__errno_location") for module in view.modules if module.is_libc)
+    return Plan(
+        journal=replace(
+            journal,
+            hook_ids=hook_ids,
+            regions=(*journal.regions, *regions),
+            patches=(*journal.patches, *patches),
+            loans=(*journal.loans, *loans),
+        ),
+        selection=selection,
+        regions=tuple(regions),
+        contents=contents,
+        hooks={hook: _table_entry(site, *routes[hook]) for hook, site in sites.items()},
+        patches=patches,
+        loans=loans,
+        expected=expected,
+        keep_descriptor_at=keep_at if main in regions else None,
+        errno_location=next((symbol.address for symbol in errno_locations if symbol), 0),
+        uses_cuda=bool(find_driver(view.modules)),
+        maps=view.maps,
+        threads=threads,
+        descriptions=[_describe(hook, site) for hook, site in sites.items() if site.function.probe],
+        modules=describe_modules(view),
+    )
 
 
-def _neighbours(sites: list[Site]) -> list[tuple[range, list[int]]]:
-    """Groups hooks, by number, each group with the addresses from which an island reaches them all."""
-    groups: list[tuple[range, list[int]]] = []
-    for hook in sorted(range(len(sites)), key=lambda hook: sites[hook].prologue.address):
-        reach = reach_of(sites[hook].prologue)
-        window, hooks = groups[-1] if groups else (range(0), [])
-        shared = range(max(window.start, reach.start), min(window.stop, reach.stop))
-        if len(shared) >= _MIN_WINDOW:
-            groups[-1] = (shared, [*hooks, hook])
-        else:
-            groups.append((reach, [hook]))
-    return groups
+def _number(journal: Journal, sites: list[Site]) -> tuple[dict[str, int], dict[int, Site]]:
+    """A library that is loaded again gets the numbers that it had, unless an earlier copy still has them."""
+    hook_ids, in_use = dict(journal.hook_ids), {patch.hook for patch in journal.patches if not patch.retired}
+    numbered: dict[int, Site] = {}
+    for site in sites:
+        key = site.key
+        while (hook := hook_ids.setdefault(key, len(hook_ids))) in in_use or hook in numbered:
+            key += "'"
+        numbered[hook] = site
+    if len(hook_ids) > layout.MAX_HOOKS:
+        raise InvalidRequest(f"that takes {len(hook_ids)} hooks, and the limit is {layout.MAX_HOOKS}; ask for fewer")
+    return hook_ids, numbered
 
 
-def _patch(maps: Maps, site: Site, slot: Slot) -> Patch:
-    address = site.prologue.address
-    (mapping,) = maps.overlapping(address, address + 1)
-    file_offset = mapping.offset + address - mapping.start
-    original = site.prologue.code[: len(slot.jump)]
-    return Patch(site.name, address, original, slot.jump, mapping.inode, file_offset, site.for_unwinder, slot.moves)
+def _make_room(view: ProcessView, regions: list[Region]) -> tuple[tuple[limits.Loan, ...], int | None]:
+    pid, directory = view.process.pid, view.directory
+    address_loan = limits.plan_address_space(pid, directory, sum(region.size for region in regions))
+    descriptor_loan, keep_at = limits.plan_descriptor(pid, directory, memfd.open_descriptors(directory))
+    return tuple(loan for loan in (address_loan, descriptor_loan) if loan), keep_at
 
 
-def _describe(sites: list[Site]) -> list[Json]:
-    return [
-        asdict(HookDescription(hook, site.probe, site.name, site.module.name, site.failure, site.fields))
-        for hook, site in enumerate(sites)
-        if site.probe
-    ]
+def _table_entry(site: Site, entry: int, route: Route) -> bytes:
+    config = site.function.config
+    if site.place.rebinds:
+        config = config._replace(flags=config.flags | HookFlag.REBINDS)
+    return config.pack(route.target, site.place.address, entry)
+
+
+def _patch(maps: Maps, hook: int, site: Site, route: Route) -> Patch:
+    place = site.place
+    inode, file_offset = file_position(maps, place.address)
+    return Patch(
+        name=site.function.hook.name,
+        hook=hook,
+        patcher=place.patcher,
+        address=place.address,
+        original=place.found[: len(route.replacement)],
+        replacement=route.replacement,
+        inode=inode,
+        file_offset=file_offset,
+        for_unwinder=site.for_unwinder,
+        moves=route.moves,
+        bindings=place.bindings,
+    )
+
+
+def _describe(hook: int, site: Site) -> HookDescription:
+    function, declared = site.function, site.function.hook
+    names = (function.probe or "", declared.name, function.module.name)
+    return HookDescription(hook, *names, function.failure, declared.fields, declared.labels)
 
 
 def describe_modules(view: ProcessView) -> Json:

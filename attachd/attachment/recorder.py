@@ -4,28 +4,32 @@ import os
 import platform
 import time
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
 import psutil
 
 from attachd import __version__
+from attachd.attachment.enrichment import Enricher, join
 from attachd.interposer.clock import Clock, describe_clock
-from attachd.interposer.open_calls import OpenCall
 from attachd.interposer.rings import Rings, RingsDamaged
+from attachd.probes.releases import RELEASE
 from attachd.process import procfs
 from attachd.process.handle import Process
+from attachd.process.maps import Maps
 from attachd.process.threads import ThreadFacts
 from attachd.protocol.errors import CannotWrite
 from attachd.protocol.framing import Json
 from attachd.protocol.text import from_job
-from attachd.recording.events import ABANDONED, EVENT, IN_FLIGHT, Events
+from attachd.recording.events import Events, HookDescription
 from attachd.recording.reader import Reader
 from attachd.recording.writer import Writer
 
 MAX_RECORDING_BYTES = 32 << 30
 # The job may need this disk for its checkpoints, so the last of it is left alone.
 _RESERVE_BYTES, _RESERVE_SHARE = 1 << 30, 0.05
+_SITES_AT_ONCE = 500
 _MAX_COMMAND_CHARACTERS = 65536
 
 
@@ -41,7 +45,8 @@ class Recorder:
         self._writer = writer
         self._clock = Clock()
         self._rings: Rings | None = None
-        self._hooks: set[int] = set()
+        self._enricher = Enricher()
+        self._name_pieces = 0
 
     @classmethod
     def create(cls, path: Path, start: Json) -> "Recorder":
@@ -63,18 +68,36 @@ class Recorder:
         """Carries on after the last whole chunk that an earlier daemon wrote. None if the recording has ended."""
         with path.open("rb") as file:
             reader = Reader(file, str(path))
-            for _ in reader.batches():
-                pass
+            events = sum(int(np.count_nonzero(batch["hook"] != RELEASE.id)) for _, batch in reader.batches())
         stream = reader.streams.get(_stream_of(path))
         if stream is None or stream.ended_ns is not None:
             return None
         recorder = cls(path, Writer(path, _stream_of(path), resume_at=reader.whole_bytes))
-        recorder.events, recorder.dropped, recorder._hooks = stream.events, stream.dropped, set(stream.hooks)
+        recorder.events, recorder.dropped, recorder._name_pieces = events, stream.dropped, stream.name_pieces
+        recorder._enricher.hooks = stream.hooks
         return recorder
 
+    @property
+    def hooks(self) -> dict[int, HookDescription]:
+        return self._enricher.hooks
+
+    def add_hooks(self, hooks: list[HookDescription]) -> None:
+        hooks = hooks + [RELEASE] * any(hook.probe == RELEASE.probe for hook in hooks)
+        if new := [hook for hook in hooks if self.hooks.get(hook.id) != hook]:
+            self.note("hooks", {"hooks": list(map(asdict, new))})
+            self._enricher.hooks = self.hooks | {hook.id: hook for hook in new}
+
+    def learn_segments(self, maps: Maps) -> None:
+        self._enricher.releases.learn_segments(maps)
+
+    def unnamed_sites(self) -> list[int]:
+        return [site for site, named in self._enricher.sites.copy().items() if not named][:_SITES_AT_ONCE]
+
+    def name_sites(self, names: dict[int, str]) -> None:
+        self.note("sites", {"sites": [{"address": address, "name": name} for address, name in names.items()]})
+        self._enricher.sites.update(dict.fromkeys(names, True))
+
     def note(self, kind: str, content: Json) -> None:
-        if kind == "hooks":
-            self._hooks |= {hook["id"] for hook in content["hooks"]}
         try:
             self._writer.note(kind, content)
         except OSError as error:
@@ -91,19 +114,21 @@ class Recorder:
         if self._store(self._take(last=False)):
             self._check_room()
 
-    def finish(self, unreturned: dict[OpenCall, bool], reason: str, complete: bool) -> tuple[str, bool]:
-        """Ends the recording, and returns what it says of its end."""
-        try:
-            events = self._take(last=True)
-            unfinished = self._unfinished(unreturned, events)
-            self._store(events)
-            self._write(unfinished)
-        except RecordingFailed as failure:
-            reason, complete = str(failure), False
+    def flush(self, unreturned: Events) -> None:
+        """The last drain. Of the calls that were open a moment ago, those that it does not find never returned."""
+        events = self._take(last=True)
+        returned = set(events[np.isin(events["start"], unreturned["start"])][["thread", "start"]].tolist())
+        self._store(events)
+        keep = [
+            (t, s) not in returned and h in self.hooks for t, s, h in unreturned[["thread", "start", "hook"]].tolist()
+        ]
+        self._rings = None
+        self._store(unreturned[np.array(keep, bool)])
+
+    def finish(self, reason: str, complete: bool) -> None:
         with suppress(RecordingFailed):  # without this note the recording reads as incomplete, which it then is
             self.note("end", {"monotonic_ns": time.monotonic_ns(), "complete": complete, "reason": reason})
         self._close()
-        return reason, complete
 
     def discard(self) -> None:
         self._close()
@@ -118,45 +143,33 @@ class Recorder:
             batches = self._rings.drain(last=last) if self._rings else []
         except RingsDamaged:
             raise _damage() from None
-        # As bytes, which numpy joins much faster than records.
-        return np.concatenate([np.zeros(0, np.uint8), *(batch.view(np.uint8) for batch in batches)]).view(EVENT)
+        events, names = self._enricher.take_names(join(batches))
+        if names:
+            self.note("names", names)
+            self._name_pieces += names["pieces"]
+        return events
 
     def _store(self, events: Events) -> int:
         try:
-            self._write(events)
+            if len(events):
+                self._clock.convert(events)
+                derived = self._enricher.derive(events)
+                self._writer.events(join([events, *derived]) if derived else events)
+                self.events += len(events)
+        except OSError as error:
+            raise _write_failure(error) from None
         finally:
             self._count_drops()
         return len(events)
 
-    def _write(self, events: Events) -> None:
-        if len(events):
-            self._clock.convert(events)
-            try:
-                self._writer.events(events)
-            except OSError as error:
-                raise _write_failure(error) from None
-            self.events += len(events)
-
     def _count_drops(self) -> None:
         try:
-            dropped = self._rings.attempted() - self.events if self._rings else 0
+            dropped = self._rings.attempted() - self.events - self._name_pieces if self._rings else 0
         except RingsDamaged:
             raise _damage() from None
         if dropped > self.dropped:
             self.dropped = dropped
             self.note("dropped", {"monotonic_ns": time.monotonic_ns(), "total": dropped})
-
-    def _unfinished(self, unreturned: dict[OpenCall, bool], finished: Events) -> Events:
-        now = self._clock.ticks()
-        starts = np.array([call.start for call in unreturned], np.uint64)
-        returned = set(finished[np.isin(finished["start"], starts)][["thread", "start"]].tolist())
-        rows = [
-            (call.start, max(now - call.start, 0) * live, 0, call.site, call.thread, call.hook, flags, 0, 0)
-            for call, live in unreturned.items()
-            for flags in [IN_FLIGHT if live else ABANDONED]
-            if call.start and call.hook in self._hooks and (call.thread, call.start) not in returned
-        ]
-        return np.array(rows, EVENT)
 
     def _check_room(self) -> None:
         if self._writer.size > MAX_RECORDING_BYTES:

@@ -18,6 +18,7 @@ from attachd.attachment.store import Store
 from attachd.interposer.layout import LAYOUT_VERSION
 from attachd.patching.journal import BadJournal, Journal
 from attachd.process import procfs
+from attachd.process.devices import devices_of
 from attachd.process.family import shares_memory_with_parent
 from attachd.process.handle import Process
 from attachd.process.maps import Maps
@@ -118,7 +119,10 @@ class Registry:
             with await read_job(pid, Process, pid) as process:
                 attachment = self._attachment_to(process)
                 target = attachment.describe() if attachment else blank_target(pid, process.name)
-                return target | await read_job(pid, lambda: inspect(process, attached=attachment is not None))
+                target |= await read_job(pid, lambda: inspect(process, attached=attachment is not None))
+                uses_cuda = any(library["name"] == "libcuda.so.1" for library in target["libraries"])
+                in_flight = await attachment.in_flight() if attachment else []
+                return target | {"in_flight": in_flight, "devices": await devices_of(pid) if uses_cuda else []}
         except (Error, OSError) as failure:
             if (ended := self._by_pid.get(pid)) and ended.ended.is_set():
                 return ended.describe()

@@ -11,8 +11,8 @@ from attachd.attachment.leftovers import Blocker, Leftovers, still_waiting, surv
 from attachd.attachment.pausing import CHANGED, Pauser
 from attachd.interposer.mapping import set_alive, unmap_interposer
 from attachd.interposer.open_calls import OpenCall, may_return, read_open_calls
-from attachd.patching.inline import PatchState
 from attachd.patching.journal import Journal
+from attachd.patching.patch import PatchState
 from attachd.process.handle import Process
 from attachd.protocol.errors import Error, NoSafeMoment, NotAttachable, SeccompRefused
 from attachd.tracer.pause import NotNow, Pause
@@ -144,7 +144,7 @@ class Removal:
             finally:
                 if self._may_be_in_hook is not None and self._unpatched_at is None:
                     self._unpatched_at = trio.current_time()
-        for loan in self._journal.loans:
+        for loan in reversed(self._journal.loans):
             loan.withdraw(self.process.pid)
         return leftovers is not None
 
@@ -159,7 +159,7 @@ class Removal:
             if not patch.for_unwinder:
                 patch.undo(memory)
 
-        restored = (patch for patch in patches if memory.holds(patch.address, patch.original))
+        restored = (patch for patch in patches if not patch.retired and memory.holds(patch.address, patch.original))
         positions = stacks.move(stacks.positions(), {new: old for patch in restored for old, new in patch.moves})
         spans = [part.span for part in regions] + [stub.span for stub in stubs]
         inside = {tid for tid, pc, _ in positions if any(pc in span for span in spans)}
@@ -184,7 +184,8 @@ class Removal:
 
     def _check_not_overwritten(self, pause: Pause, stacks: Stacks) -> None:
         for patch in self._journal.patches:
-            if patch.state(pause.memory) is PatchState.OVERWRITTEN and patch.library_is_loaded(stacks.fresh_maps()):
+            overwritten = not patch.retired and patch.state(pause.memory) is PatchState.OVERWRITTEN
+            if overwritten and patch.library_is_loaded(stacks.fresh_maps()):
                 set_alive(pause.memory, self._journal.main_region, False)
                 raise _MustStay(
                     f"something else has patched {patch.name} after us, and may still jump to our code, "
@@ -206,7 +207,7 @@ class Removal:
             blockers[call] = Blocker(call.is_intact(pause.memory), tid if sp <= call.frame else None)
         if blockers:
             call = next(iter(blockers))
-            name = self._journal.patches[call.hook].name if call.hook < len(self._journal.patches) else "a hook"
+            name = next((patch.name for patch in self._journal.patches if patch.hook == call.hook), "a hook")
             raise _CallsOpen(f"thread {call.thread} has not yet returned from {name}", blockers)
         if leftovers.copies_stacks and table.forgotten:
             raise NotNow("a greenlet may yet return from a hooked call")

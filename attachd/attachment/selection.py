@@ -1,47 +1,73 @@
-"""Which of a job's functions to hook, for the probes and functions that were asked for."""
+"""Which of a job's functions to hook, and how, for the probes and functions that were asked for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from attachd import probes
 from attachd.interposer.layout import HookConfig, HookFlag, HookKind
-from attachd.patching import inline
-from attachd.patching.x86_64 import Prologue
+from attachd.patching import got, inline
+from attachd.patching.patch import Patch, PatchState, Place
 from attachd.probes import func
 from attachd.probes.declare import Hook, Probe
-from attachd.process.elf import Symbol
 from attachd.process.modules import Module, ProcessView
+from attachd.process.symbols import STT_FUNC, STT_GNU_IFUNC, Symbol
 from attachd.protocol import FUNC_STACK_BYTES
-from attachd.protocol.errors import CannotHook, NothingToProbe
+from attachd.protocol.errors import CannotHook, NothingToProbe, UnknownSymbol
 from attachd.protocol.framing import Json
-from attachd.recording.events import Failure, Field
+from attachd.recording.events import Failure
 
 _UNWINDER_QUESTIONS = {"_dl_find_object": HookKind.FIND_OBJECT, "dl_iterate_phdr": HookKind.ITERATE_PHDR}
-_MEMORY_SHARING_FORKS = ("vfork", "clone")
+_MEMORY_SHARING_FORKS = dict.fromkeys(("vfork", "clone"), HookKind.MARK_VFORK)
+
+
+@dataclass(frozen=True)
+class Function:
+    module: Module
+    symbol: Symbol
+    hook: Hook
+    config: HookConfig
+    probe: str | None = None  # None: it supports the other hooks, and records nothing
+    failure: Failure = "never"
 
 
 @dataclass(frozen=True)
 class Site:
-    """One function to hook."""
+    """One patch to make."""
 
-    name: str
-    module: Module
-    prologue: Prologue
-    config: HookConfig
-    probe: str | None = None  # None: it supports the other hooks, and records nothing
-    failure: Failure = "never"
-    fields: tuple[Field, ...] = ()
+    key: str  # stays the same when the library is loaded again, and so does the hook's number
+    function: Function
+    place: Place
 
     @property
     def for_unwinder(self) -> bool:
-        return self.config.kind in _UNWINDER_QUESTIONS.values()
+        return self.function.config.kind in _UNWINDER_QUESTIONS.values()
+
+
+@dataclass
+class _Status:
+    name: str
+    library: str
+    patcher: str | None = None
+    reason: str | None = None
+    pending: bool = False
+
+
+@dataclass
+class _ProbeStatus:
+    absence: str | None = None
+    hooks: list[_Status] = field(default_factory=list)
 
 
 class Selection:
-    def __init__(self, view: ProcessView, shadow_stack: bool) -> None:
-        self._view = view
-        self._shadow_stack = shadow_stack
+    """`placed` are the patches that the job holds already. With them, a refusal is a finding, not an error."""
+
+    def __init__(self, view: ProcessView, shadow_stack: bool, placed: list[Patch] | None = None) -> None:
+        self.unsettled = False  # a library is half-way through loading
+        self._view, self._shadow_stack = view, shadow_stack
+        self._strict = placed is None
+        self._placed = {patch.address: patch for patch in placed or ()}
         self._sites: dict[int, Site] = {}
-        self.probes: dict[str, Json] = {}
+        self._seen: dict[int, _Status] = {}
+        self._probes: dict[str, _ProbeStatus] = {}
 
     @property
     def sites(self) -> list[Site]:
@@ -52,72 +78,139 @@ class Selection:
         default = [] if funcs else list(probes.PROBES)
         for probe in probes.named(default if probe_names is None else probe_names):
             self._add_probe(probe)
-        if funcs:
-            hooked = {self._add_func(request): None for request in funcs}
-            self.probes[func.NAME] = {"active": True, "reason": None, "functions": list(hooked)}
-            self._add_support(dict.fromkeys(_MEMORY_SHARING_FORKS, HookKind.MARK_VFORK))
-        self._add_support(_UNWINDER_QUESTIONS)
+        for request in funcs:
+            self._add_func(request, self._probes.setdefault(func.NAME, _ProbeStatus()))
+        if self._strict:
+            self._add_support(_UNWINDER_QUESTIONS | (_MEMORY_SHARING_FORKS if funcs else {}))
 
     def require_something(self) -> None:
-        if not any(probe["active"] for probe in self.probes.values()):
-            reasons = "; ".join(f"{name}: {probe['reason']}" for name, probe in self.probes.items())
+        described = self.describe()
+        can_load_libraries = any(module.is_loader for module in self._view.modules)
+        awaited = can_load_libraries and any(not status.hooks for status in self._probes.values())
+        if not awaited and not any(probe["active"] for probe in described.values()):
+            reasons = "; ".join(f"{name}: {probe['reason']}" for name, probe in described.items())
             raise NothingToProbe(f"no probe applies ({reasons}); choose another --probe, or a --func")
 
+    def describe(self, obstacle: str | None = None) -> Json:
+        """The probes' states once the sites are patched; or, given the obstacle to that, as they are."""
+        return {name: _describe_probe(status, obstacle) for name, status in self._probes.items()}
+
     def _add_probe(self, probe: Probe) -> None:
-        modules = list(filter(probe.is_library, self._view.modules))
-        hooked: dict[str, None] = {}
-        skipped: dict[str, CannotHook] = {}
+        modules = probe.find_libraries(self._view.modules)
+        absence = f"its functions have no symbols in {modules[0].name}" if modules else f"{probe.library} is not loaded"
+        status = self._probes[probe.name] = _ProbeStatus(absence)
         for module in modules:
-            for hook in probe.hooks:
-                if symbol := module.find(hook.symbol):
-                    try:
-                        self._add_declared(probe, hook, module, symbol)
-                        hooked[hook.symbol] = None
-                    except CannotHook as refusal:
-                        skipped[hook.symbol] = refusal
-        reason = "; ".join(f"{name} is not hooked: {refusal}" for name, refusal in skipped.items()) or None
-        if not hooked and not skipped:
-            reason = (
-                f"its functions have no symbols in {modules[0].name}" if modules else f"{probe.library} is not loaded"
-            )
-        self.probes[probe.name] = {"active": bool(hooked), "reason": reason, "functions": list(hooked)}
+            library = range(0) if probe.records_internal_calls(module) else range(module.start, module.end)
+            for hook in probe.hooks_in(module):
+                if (symbol := module.find(hook.symbol)) and symbol.address not in self._seen:
+                    found = (module.find(helper) for helper in hook.helpers)
+                    first, second, *_ = *(helper.address if helper else 0 for helper in found), 0, 0
+                    flags = hook.flags | _flags_for(module)
+                    config = HookConfig(
+                        HookKind.RECORD, flags, hook.stack_bytes, library, hook.captures, (first, second)
+                    )
+                    status.hooks.append(self._add(Function(module, symbol, hook, config, probe.name, probe.failure)))
 
-    def _add_declared(self, probe: Probe, hook: Hook, module: Module, symbol: Symbol) -> None:
-        library = range(0) if probe.internal_calls else range(module.start, module.end)
-        config = HookConfig(HookKind.RECORD, hook.flags | _flags_for(module), hook.stack_bytes, library, hook.captures)
-        site = Site(hook.symbol, module, self._examine(symbol), config, probe.name, probe.failure, hook.fields)
-        self._sites.setdefault(symbol.address, site)
-
-    def _add_func(self, request: str) -> str:
-        module, name, symbol = func.resolve(self._view, request)
-        if symbol.address in self._sites:
-            return self._sites[symbol.address].name  # recorded once, by the probe that knows it best
+    def _add_func(self, request: str, status: _ProbeStatus) -> None:
         try:
-            func.check_hookable(self._view, module, name, symbol)
-            prologue = self._examine(symbol, func.NEIGHBOURHOOD)
-        except CannotHook as refusal:
-            raise CannotHook(f"cannot hook {name} in {module.name}: {refusal}; try a function near it") from None
-        hook = func.declaration(name)
-        flags = HookFlag.PROBE_STACK | _flags_for(module)
-        config = HookConfig(HookKind.RECORD, flags, FUNC_STACK_BYTES, captures=hook.captures)
-        self._sites[symbol.address] = Site(name, module, prologue, config, func.NAME, fields=hook.fields)
-        return name
+            found = func.resolve(self._view, request)
+        except UnknownSymbol as refusal:
+            if self._strict:
+                raise
+            status.hooks.append(_Status(request, "", reason=refusal.message))
+            return
+        for module, name, symbol in found:
+            hook = func.declaration(name)
+            flags = HookFlag.PROBE_STACK | _flags_for(module)
+            config = HookConfig(HookKind.RECORD, flags, FUNC_STACK_BYTES, captures=hook.captures)
+            # One that a probe has already is recorded once, by the probe, which knows it better.
+            added = self._seen.get(symbol.address) or self._add(Function(module, symbol, hook, config, func.NAME))
+            if self._strict and not added.patcher:
+                raise CannotHook(f"cannot hook {name} in {module.name}: {added.reason}; try a function near it")
+            status.hooks.append(added)
 
     def _add_support(self, kinds: dict[str, HookKind]) -> None:
         for module in self._view.modules:
             for name, kind in kinds.items():
                 if (module.is_libc or module.is_loader) and (symbol := module.find(name)):
                     try:
-                        self._sites[symbol.address] = Site(name, module, self._examine(symbol), HookConfig(kind))
+                        entry = inline.find_entry(self._view, symbol, shadow_stack=self._shadow_stack)
                     except CannotHook as refusal:
                         raise CannotHook(f"every hook relies on one on {name}, but {refusal}") from None
+                    self._add_site(Function(module, symbol, Hook(name), HookConfig(kind)), entry)
 
-    def _examine(self, symbol: Symbol, neighbourhood: int = 0) -> Prologue:
-        prologue = inline.examine(self._view, symbol, neighbourhood=neighbourhood)
-        if prologue.makes_call and self._shadow_stack:
-            raise CannotHook("its first bytes make a call, which cannot be moved under a shadow stack")
-        return prologue
+    def _add(self, function: Function) -> _Status:
+        status = self._seen[function.symbol.address] = _Status(function.hook.name, function.module.name)
+        before = len(self._sites)
+        try:
+            status.patcher, status.reason = self._choose_patcher(function)
+        except CannotHook as refusal:
+            status.reason = refusal.message
+        status.pending = len(self._sites) > before
+        return status
+
+    def _choose_patcher(self, function: Function) -> tuple[str, str | None]:
+        """Inline first, since it sees every caller. Returns the patcher, and what it leaves out."""
+        view, symbol, is_func = self._view, function.symbol, function.probe == func.NAME
+        if patch := self._placed.get(symbol.address):
+            if patch.state(view.memory) is PatchState.OVERWRITTEN:
+                raise CannotHook(
+                    "another patcher has written over ours, and its calls show only if that passes them on"
+                )
+            return inline.NAME, None
+        mapping = view.maps.at(symbol.address)
+        if symbol.type not in (STT_FUNC, STT_GNU_IFUNC) or not mapping or "x" not in mapping.permissions:
+            raise CannotHook("it is not a function")
+        if is_func:
+            func.check_hookable(view, function.module, function.hook.symbol, symbol)
+        taken = {
+            a for a, patch in self._placed.items() if (patch.patcher, patch.name) == (got.NAME, function.hook.name)
+        }
+        try:
+            neighbourhood = func.NEIGHBOURHOOD if is_func else 0
+            entry = inline.find_entry(view, symbol, shadow_stack=self._shadow_stack, neighbourhood=neighbourhood)
+        except CannotHook as refusal:
+            return got.NAME, self._add_slots(function, taken, refusal.message)
+        if taken:
+            return got.NAME, self._add_slots(function, taken, "it could not take a jump at first")
+        self._add_site(function, entry)
+        return inline.NAME, None
+
+    def _add_slots(self, function: Function, taken: set[int], why: str) -> str:
+        importers = got.find_slots(self._view, function.hook.symbol, taken)
+        self.unsettled |= importers.unsettled
+        skipped = f"; not those of {', '.join(importers.skipped)}, which may keep its address" * bool(importers.skipped)
+        if not importers.slots and not taken:
+            raise CannotHook(f"{why}, and no GOT slot that we can take leads to it")
+        for slot in importers.slots if function.probe == func.NAME else ():
+            if not slot.rebinds:  # what a slot leads to may be a wrapper, or another version
+                func.check_code(self._view, Symbol(slot.target, 0, STT_FUNC))
+        for slot in importers.slots:
+            self._add_site(function, slot)
+        return f"{why}, so only calls through a GOT are seen{skipped}"
+
+    def _add_site(self, function: Function, place: Place) -> None:
+        holder = self._view.module_at(place.address) or function.module
+        key = f"{function.hook.symbol} at {holder.path}+{place.address - holder.start:#x}"
+        self._sites.setdefault(place.address, Site(key, function, place))
 
 
 def _flags_for(module: Module) -> HookFlag:
     return HookFlag.CHECK_PID if module.is_libc else HookFlag(0)
+
+
+def _describe_probe(status: _ProbeStatus, obstacle: str | None) -> Json:
+    hooks = [
+        {"name": hook.name, "library": hook.library}
+        | (
+            {"patcher": None, "reason": f"not hooked yet: {obstacle}"}
+            if obstacle and hook.pending
+            else {"patcher": hook.patcher, "reason": hook.reason}
+        )
+        for hook in status.hooks
+    ]
+    remarks = [f"{hook['name']}: {hook['reason']}" for hook in hooks if hook["reason"]]
+    if len(remarks) > 2:
+        remarks[2:] = [f"and {len(remarks) - 2} more, which `attachctl inspect` lists"]
+    reason = "; ".join(remarks) or None if hooks else status.absence
+    return {"active": any(hook["patcher"] for hook in hooks), "reason": reason, "hooks": hooks, "gap_ms": None}

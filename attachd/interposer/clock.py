@@ -30,10 +30,14 @@ def _tick_reader() -> Callable[[], int]:
     return function
 
 
+def ticks() -> int:
+    return _tick_reader()()
+
+
 def _read_both() -> _Reading:
     """The tightest of a few readings, since any one may have been preempted."""
-    ticks = _tick_reader()
-    tries = [(ticks(), time.monotonic_ns(), ticks()) for _ in range(4)]
+    read = _tick_reader()
+    tries = [(read(), time.monotonic_ns(), read()) for _ in range(4)]
     before, ns, after = min(tries, key=lambda reading: reading[2] - reading[0])
     return _Reading((before + after) // 2, ns)
 
@@ -43,9 +47,6 @@ class Clock:
 
     def __init__(self) -> None:
         self._baseline = self._next_baseline = _read_both()
-
-    def ticks(self) -> int:
-        return _tick_reader()()
 
     def convert(self, events: Events) -> None:
         time.sleep(max(0, self._baseline.ns + _MIN_BASELINE_NS - time.monotonic_ns()) / 1e9)

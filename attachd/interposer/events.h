@@ -1,43 +1,42 @@
 /* Turns a call into an event. */
 #pragma once
+#include "queries.h"
 #include "region.h"
 #include "rings.h"
 
-/* From the caller's own stack, because the callee may have changed the copy that it was given. */
-static inline uint64_t argument(const struct frame *frame, unsigned position)
+static inline uint64_t captured_value(const struct capture *capture, const struct frame *frame, int64_t result,
+                                      uint64_t answer)
 {
-    return position < 6 ? frame->registers[position] : frame->stack_arguments[position - 6];
-}
-
-static inline uint64_t captured_value(const struct capture *capture, const struct frame *frame, int64_t result)
-{
-    uint64_t value = argument(frame, capture->source);
     if (capture->op == VALUE)
-        return capture->source_size == 4 ? (uint32_t)value : value;
-    if (result != 0 || value == 0)
+        return source_of(capture, frame);
+    if (capture->op >= SEQUENCE)
+        return capture->op >= KERNEL_NAME ? answer : frame->early;
+    uint64_t pointer = argument(frame, capture->source), sum = 0;
+    if (result != 0 || pointer == 0)
         return 0;
     if (capture->op == READ) {
-        value += capture->member;
-        return capture->source_size == 4 ? *(const uint32_t *)value : *(const uint64_t *)value;
+        pointer += capture->member;
+        return capture->source_size == 4 ? *(const uint32_t *)pointer : *(const uint64_t *)pointer;
     }
-    uint64_t sum = 0;
-    for (uint64_t index = argument(frame, capture->length_source); index--;)
-        sum += ((const uint64_t *)value)[index];
+    for (uint64_t index = argument(frame, capture->other); index--;)
+        sum += ((const uint64_t *)pointer)[index];
     return sum;
 }
 
-static inline void capture_arguments(struct event *event, const struct frame *frame, int64_t result)
+static inline void capture_arguments(struct event *event, const struct frame *frame, int64_t result, uint64_t answer)
 {
     const struct hook *hook = &HOOKS[frame->hook];
     for (const struct capture *capture = hook->captures; capture < hook->captures + hook->capture_count; capture++) {
-        uint64_t value = captured_value(capture, frame, result);
+        uint64_t value = captured_value(capture, frame, result, answer);
         uint8_t *place = event->arguments + capture->offset;
         if (capture->size == 8)
             __builtin_memcpy(place, &value, 8);
         else if (capture->size == 4)
             __builtin_memcpy(place, &value, 4);
-        else
+        else if (capture->size == 2)
             __builtin_memcpy(place, &value, 2);
+        else
+            *place = (uint8_t)value;
     }
 }
 
@@ -57,14 +56,15 @@ static inline void fill_event(struct event *event, uint32_t thread, uint32_t hoo
 __attribute__((always_inline)) static inline void record_call(uint32_t thread, const struct frame *frame,
                                                               int64_t result, uint64_t end)
 {
+    uint64_t answer = HOOKS[frame->hook].query ? query(thread, frame, result) : 0;
     uint32_t sequence;
     struct event *event = reserve_event(thread, &sequence);
     if (!event)
-        return;
-    fill_event(event, thread, (uint32_t)frame->hook, frame->start, frame->site, 0);
+        return count_drop(thread);
+    fill_event(event, thread, frame->hook, frame->start, frame->site, 0);
     event->duration = end > frame->start ? end - frame->start : 0;
     event->result = result;
-    capture_arguments(event, frame, result);
+    capture_arguments(event, frame, result, answer);
     publish_event(event, sequence);
 }
 
@@ -76,9 +76,9 @@ __attribute__((noinline)) static void record_without_result(uint32_t thread, uin
     uint32_t sequence;
     struct event *event = reserve_event(thread, &sequence);
     if (!event)
-        return;
+        return count_drop(thread);
     fill_event(event, thread, hook, start, site, flags);
     if (frame)
-        capture_arguments(event, frame, NOT_SUCCESS);
+        capture_arguments(event, frame, NOT_SUCCESS, 0);
     publish_event(event, sequence);
 }

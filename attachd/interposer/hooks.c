@@ -1,4 +1,4 @@
-/* What a hook does before and after the real call. It never blocks, allocates or locks. */
+/* What a hook does before and after the real call. Queries aside, it never blocks, allocates or locks. */
 #include "events.h"
 #include "region.h"
 #include "unwind.h"
@@ -14,11 +14,6 @@ static inline uint32_t this_thread(void)
     if (CONFIG->tid_offset)
         return *(const volatile uint32_t *)(thread_pointer() + CONFIG->tid_offset);
     return (uint32_t)system_call(SYS_GETTID, 0, 0, 0, 0);
-}
-
-static inline struct thread_note *note_of(uint32_t thread)
-{
-    return &PRIVATE->threads[thread % THREAD_NOTES];
 }
 
 /* A vfork child shares all memory, its thread block too, so only the kernel can tell it from the job. */
@@ -60,8 +55,7 @@ __attribute__((noinline, cold)) static void give_up(const struct open_call *call
 /* Enters the call in the table by which the daemon knows that a thread will return into our code. */
 __attribute__((always_inline)) static inline bool open_call(struct frame *frame, uint32_t thread)
 {
-    uint64_t first = (uint64_t)frame * 0x9e3779b97f4a7c15 >> 40;
-    frame->open = NULL;
+    uint64_t first = hash((uint64_t)frame);
     for (unsigned step = 0; step < OPEN_CALL_PROBES; step++) {
         struct open_call *call = &PRIVATE->open_calls[(first + step) % OPEN_CALLS];
         uint64_t holder = 0;
@@ -74,8 +68,8 @@ __attribute__((always_inline)) static inline bool open_call(struct frame *frame,
         call->thread_pointer = CONFIG->tid_offset ? thread_pointer() : 0;
         call->site = frame->site;
         call->thread = thread;
-        call->hook = (uint32_t)frame->hook;
-        frame->open = call;
+        call->hook = frame->hook;
+        frame->open = (uint32_t)(call - PRIVATE->open_calls) + 1;
         call->start = frame->start = ticks();
         return true;
     }
@@ -84,9 +78,9 @@ __attribute__((always_inline)) static inline bool open_call(struct frame *frame,
 
 static inline void close_call(struct frame *frame)
 {
-    struct open_call *call = frame->open;
-    if (!call)
+    if (!frame->open)
         return;
+    struct open_call *call = &PRIVATE->open_calls[frame->open - 1];
     if (call->frame == (uint64_t)frame && call->start == frame->start) {
         if (HOOKS[frame->hook].kind == RECORD)
             note_of(call->thread)->nesting = call->outer;
@@ -111,21 +105,25 @@ static inline bool is_internal_call(const struct hook *hook, struct frame *frame
 
 static inline long begin_recorded_call(const struct hook *hook, struct frame *frame)
 {
+    if (hook->flags & (FORGETS_NAMES | FORGETS_SIZES)) /* also when the library calls itself */
+        forget_handles(hook);
     if (!ALIVE || !LOAD(SHARED->recording) || is_internal_call(hook, frame))
         return STEP_ASIDE;
     uint32_t thread = this_thread();
-    if (in_vfork_child(hook, thread))
+    if (note_of(thread)->querying == thread || in_vfork_child(hook, thread))
         return STEP_ASIDE;
+    if (hook->early)
+        frame->early = early_value(hook, frame);
     long stack_bytes = stack_bytes_to_forward(hook, frame);
     /* Each level of a recursion would cost another frame, on a stack that was sized without us. */
     struct nesting outer = note_of(thread)->nesting;
     if (outer.thread != thread || outer.frame <= (uint64_t)frame)
         outer.depth = 0;
     if (stack_bytes == STEP_ASIDE || outer.depth >= MAX_NESTING || !open_call(frame, thread)) {
-        record_without_result(thread, (uint32_t)frame->hook, ticks(), frame->site, UNTIMED, frame);
+        record_without_result(thread, frame->hook, ticks(), frame->site, UNTIMED, frame);
         return STEP_ASIDE;
     }
-    frame->open->outer = outer;
+    PRIVATE->open_calls[frame->open - 1].outer = outer;
     note_of(thread)->nesting = (struct nesting){(uint64_t)frame, thread, outer.depth + 1};
     return stack_bytes;
 }
@@ -148,7 +146,8 @@ __attribute__((noinline)) static long begin_support_call(const struct hook *hook
 long call_begins(struct frame *frame)
 {
     const struct hook *hook = &HOOKS[frame->hook];
-    frame->target = hook->trampoline;
+    uint64_t bound = hook->flags & REBINDS ? LOAD(PRIVATE->bound[frame->hook]) : 0;
+    frame->target = bound ? bound : hook->target;
     return hook->kind == RECORD ? begin_recorded_call(hook, frame) : begin_support_call(hook, frame);
 }
 
@@ -156,6 +155,16 @@ __attribute__((noinline)) static void end_support_call(const struct frame *frame
 {
     if ((int)*result == 0)
         *result = show_our_object(frame);
+}
+
+/* The loader has just bound a lazy slot, over our entry: remember its choice, and take the slot again. */
+__attribute__((noinline)) static void rebind(const struct hook *hook, const struct frame *frame)
+{
+    uint64_t *slot = (uint64_t *)hook->slot, chosen = LOAD(*slot), earlier = 0;
+    if (frame->target != hook->target || chosen == hook->entry || chosen == hook->target || !LOAD(SHARED->recording))
+        return;
+    if (SWAP_IF(PRIVATE->bound[frame->hook], &earlier, chosen) || earlier == chosen)
+        SWAP_IF(*slot, &chosen, hook->entry);
 }
 
 void call_ends(struct frame *frame, int64_t *result)
@@ -166,6 +175,8 @@ void call_ends(struct frame *frame, int64_t *result)
         end_support_call(frame, result);
     else if (ALIVE) /* the call may have been a fork */
         record_call(this_thread(), frame, hook->flags & RESULT_IS_INT ? (int32_t)*result : *result, end);
+    if (hook->flags & REBINDS && ALIVE)
+        rebind(hook, frame);
     close_call(frame);
 }
 

@@ -16,9 +16,10 @@ class Image(NamedTuple):
     entry: int
     eh_frame_header: int
 
-    def config(self, base: int, token: bytes, pid: int, tid_offset: int) -> bytes:
+    def config(self, base: int, token: bytes, pid: int, tid_offset: int, errno_location: int) -> bytes:
         link_map = (base, base + layout.CONFIG_OFFSET, 0, 0, 0)  # its name is the token
-        return layout.CONFIG.pack(token, pid, tid_offset, self.eh_frame_header, len(self.code), *link_map)
+        addresses = (self.eh_frame_header, len(self.code), errno_location, *link_map)
+        return layout.CONFIG.pack(token, pid, tid_offset, *addresses)
 
 
 @cache

@@ -16,7 +16,7 @@
 
 #define CONFIG_OFFSET 0x8000
 #define HOOKS_OFFSET 0x8100
-#define PRIVATE_OFFSET 0x30000
+#define PRIVATE_OFFSET 0x32000
 #define ALIVE_OFFSET 0x100000
 #define SHARED_OFFSET 0x101000
 #define EVENTS_OFFSET 0x102000
@@ -27,6 +27,10 @@
 #define OPEN_CALLS 8192
 #define THREAD_NOTES 1024
 #define MAX_NESTING 8
+#define KNOWN_HANDLES 8192
+#define SEQUENCES 1024
+#define NAME_HOOK 0xffff
+#define MAX_NAME_BYTES 0x100000
 #define RING_COUNT 16
 #define RING_EVENTS 16384
 
@@ -43,28 +47,46 @@ enum hook_flag {
     RESULT_IS_INT = 1, /* only eax is defined */
     PROBE_STACK = 2,   /* stack_bytes is a limit, and may reach past the end of the stack */
     CHECK_PID = 4,     /* the C library calls this function from its own vfork children */
+    REBINDS = 8,       /* the first call goes through the loader, which then overwrites our GOT slot */
+    FORGETS_NAMES = 16, /* after this call, a kernel's handle may mean another kernel */
+    FORGETS_SIZES = 32, /* likewise a datatype's */
 };
 
-/* READ and SUM follow a pointer, and so wait until the call has returned 0. */
-enum capture_op { VALUE, READ, SUM };
+enum capture_op {
+    VALUE,
+    /* These follow a pointer, and so wait until the call has returned 0. */
+    READ,
+    SUM,
+    /* These are taken before the call; a hook has one at most. */
+    SEQUENCE,
+    GLOBAL,
+    /* These ask the library or the kernel, after the call has succeeded; a hook has one at most. */
+    KERNEL_NAME,
+    TYPE_SIZE,
+    SEGMENT_SIZE,
+};
 
 enum event_flag { ABANDONED = 2, UNTIMED = 4 };
 
 struct capture {
     uint8_t op;
-    uint8_t source;        /* which argument */
-    uint8_t source_size;   /* in bytes: of the argument, or of what READ finds behind it */
-    uint8_t length_source; /* SUM: the argument that holds the array's length */
-    uint8_t offset;        /* where it goes in event.arguments */
+    uint8_t source;      /* which argument */
+    uint8_t source_size; /* in bytes: of the argument, or of what READ finds behind it; 0 for no argument */
+    uint8_t other;       /* SUM: the argument with the array's length. TYPE_SIZE: the root's, or 0 */
+    uint8_t offset;      /* where it goes in event.arguments */
     uint8_t size;
-    uint16_t member;       /* READ: the distance from the pointer */
+    uint16_t member;     /* READ: the distance from the pointer. TYPE_SIZE: 1 if the buffer may be in place */
 };
 
 struct hook {
-    uint64_t trampoline;
+    uint64_t target;                     /* the trampoline, or what the GOT slot held */
     uint64_t library_start, library_end; /* calls from here are the library's own, and not recorded */
+    uint64_t helpers[2];                 /* the functions that a query calls, or GLOBAL's variable */
+    uint64_t slot, entry;                /* REBINDS: the GOT slot, and what we put in it */
     uint16_t stack_bytes;
-    uint8_t kind, flags, capture_count, unused[3];
+    uint8_t kind, flags, capture_count;
+    uint8_t early, query; /* the position of that capture, plus one */
+    uint8_t unused;
     struct capture captures[MAX_CAPTURES];
 };
 
@@ -74,6 +96,7 @@ struct config {
     uint32_t tid_offset; /* of the thread id from the thread pointer; 0 to ask the kernel */
     uint64_t eh_frame_header;
     uint64_t code_size;
+    uint64_t errno_location; /* the C library's function, or 0 */
     uint64_t link_map[5]; /* the public part of a struct link_map, for whoever asks _dl_find_object */
 };
 
@@ -82,9 +105,10 @@ struct frame {
     uint64_t registers[9]; /* rdi rsi rdx rcx r8 r9 rax r10 r11 */
     uint64_t target;
     uint64_t site;
-    struct open_call *open;
+    uint64_t early;
     uint64_t start;
-    uint64_t hook;
+    uint32_t hook;
+    uint32_t open; /* its place among the open calls, plus one */
     struct frame_link { uint64_t caller_rbp, return_address; } link;
     uint64_t stack_arguments[];
 };
@@ -111,16 +135,31 @@ struct open_call {
 struct thread_note {
     struct nesting nesting;
     uint32_t vforking; /* the id of a thread that may be in a vfork */
-    uint32_t unused[11];
+    uint32_t querying; /* the id of a thread that is in a query of ours */
+    uint32_t unused[10];
+};
+
+/* An entry holds for a key if check ^ value equals it, so one that two threads wrote at once holds for none. */
+struct known {
+    uint64_t check, value;
+};
+
+struct sequence {
+    uint64_t communicator, calls;
 };
 
 struct private {
     struct open_call open_calls[OPEN_CALLS];
     int64_t forgotten; /* entries given up as abandoned, less those whose call returned after all */
-    uint64_t unused[7];
+    uint64_t name_generation, size_generation, unused[5];
+    uint64_t bound[MAX_HOOKS]; /* REBINDS: what the loader resolved the slot to */
     struct thread_note threads[THREAD_NOTES];
+    struct known handles[KNOWN_HANDLES];
+    struct sequence sequences[SEQUENCES];
 };
 
+/* With the hook NAME_HOOK, it is a piece of a kernel's name instead: result is the kernel, site the
+ * name's length, duration the piece's offset, and the arguments its bytes. */
 struct event {
     uint64_t start, duration; /* in ticks; the drain makes them nanoseconds */
     int64_t result;

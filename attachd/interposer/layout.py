@@ -12,7 +12,7 @@ LAYOUT_VERSION = 1
 
 CONFIG_OFFSET = 0x8000
 HOOKS_OFFSET = 0x8100
-PRIVATE_OFFSET = 0x30000
+PRIVATE_OFFSET = 0x32000
 ALIVE_OFFSET = 0x100000
 SHARED_OFFSET = 0x101000
 EVENTS_OFFSET = 0x102000
@@ -25,7 +25,11 @@ RING_COUNT = 16
 RING_EVENTS = 16384
 FRAME_SIZE = 112
 
+NAME_HOOK = 0xFFFF
+MAX_NAME_BYTES = 0x100000
+
 TOKEN_BYTES = 32
+BOUND_OFFSET = PRIVATE_OFFSET + OPEN_CALLS * 64 + 64
 
 
 class HookKind(IntEnum):
@@ -39,19 +43,31 @@ class HookFlag(IntFlag):
     RESULT_IS_INT = 1
     PROBE_STACK = 2
     CHECK_PID = 4
+    REBINDS = 8
+    FORGETS_NAMES = 16
+    FORGETS_SIZES = 32
 
 
 class CaptureOp(IntEnum):
     VALUE = 0
     READ = 1
     SUM = 2
+    SEQUENCE = 3
+    GLOBAL = 4
+    KERNEL_NAME = 5
+    TYPE_SIZE = 6
+    SEGMENT_SIZE = 7
+
+
+EARLY_OPS = (CaptureOp.SEQUENCE, CaptureOp.GLOBAL)
+QUERY_OPS = (CaptureOp.KERNEL_NAME, CaptureOp.TYPE_SIZE, CaptureOp.SEGMENT_SIZE)
 
 
 class Capture(NamedTuple):
     op: CaptureOp
     source: int
     source_size: int
-    length_source: int
+    other: int
     offset: int
     size: int
     member: int
@@ -63,19 +79,30 @@ class HookConfig(NamedTuple):
     stack_bytes: int = 0
     library: range = range(0)
     captures: tuple[Capture, ...] = ()
+    helpers: tuple[int, int] = (0, 0)
 
-    def pack(self, trampoline: int) -> bytes:
-        library, captures = self.library, b"".join(CAPTURE.pack(*capture) for capture in self.captures)
-        fields = (self.stack_bytes, self.kind, self.flags, len(self.captures), captures)
-        return HOOK.pack(trampoline, library.start, library.stop, *fields)
+    def pack(self, target: int, slot: int, entry: int) -> bytes:
+        addresses = (target, self.library.start, self.library.stop, *self.helpers, slot, entry)
+        early, query = (self._position_of(ops) for ops in (EARLY_OPS, QUERY_OPS))
+        captures = b"".join(CAPTURE.pack(*capture) for capture in self.captures)
+        return HOOK.pack(
+            *addresses, self.stack_bytes, self.kind, self.flags, len(self.captures), early, query, captures
+        )
+
+    def _position_of(self, ops: tuple[CaptureOp, ...]) -> int:
+        return next((position for position, capture in enumerate(self.captures, 1) if capture.op in ops), 0)
+
+
+def unpack_captures(hook: bytes) -> list[Capture]:
+    *_, count, _, _, captures = HOOK.unpack(hook)
+    return [Capture(*fields) for fields in CAPTURE.iter_unpack(captures)][:count]
 
 
 CAPTURE = struct.Struct("<6BH")
-HOOK = struct.Struct(f"<3QH3B3x{MAX_CAPTURES * CAPTURE.size}s")
-CONFIG = struct.Struct("<32sII2Q5Q")
-# The end of struct frame: start, hook, the caller's rbp, the return address.
-FRAME_TAIL = struct.Struct("<4Q")
-FRAME_TAIL_OFFSET = FRAME_SIZE - 16
+HOOK = struct.Struct(f"<7QH5Bx{MAX_CAPTURES * CAPTURE.size}s")
+CONFIG = struct.Struct("<32sII3Q5Q")
+# Of struct frame: the argument registers, early, start, hook, and the return address.
+FRAME = struct.Struct("<6Q40xQQI4x8xQ")
 
 OPEN_CALL = np.dtype(
     [

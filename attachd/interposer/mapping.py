@@ -18,6 +18,7 @@ _RW, _RX = mmap.PROT_READ | mmap.PROT_WRITE, mmap.PROT_READ | mmap.PROT_EXEC
 
 # What hooks themselves call.
 HOOK_CALLS = (Call("getpid"), Call("gettid"), Call("rt_sigprocmask", (-1, PAGE, 0, 8)))
+SEGMENT_QUERY = Call("shmctl", (0, 2))
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ def map_interposer(
     in_job = thread.call(Call("memfd_create", (thread.stub.address, memfd.creation_flags())))
     ours = memfd.take(pause.process, pause.process.thread_dir(thread.tid), in_job, token)
     try:
-        os.ftruncate(ours, sum(region.size for region in regions))
+        os.ftruncate(ours, max(region.offset + region.size for region in regions))
         for offset, data in contents.items():
             os.pwrite(ours, data, offset)
         fcntl.fcntl(ours, fcntl.F_ADD_SEALS, memfd.SEALS)

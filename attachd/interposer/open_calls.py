@@ -11,9 +11,11 @@ from typing import NamedTuple
 import numpy as np
 
 from attachd.interposer import layout
+from attachd.interposer.layout import CaptureOp
 from attachd.interposer.mapping import Region
 from attachd.process.maps import PAGE, Maps
 from attachd.process.memory import Memory
+from attachd.recording.events import ARGUMENT_BYTES
 from attachd.tracer.pause import Pause
 from attachd.tracer.stacks import Stacks
 
@@ -33,11 +35,25 @@ class OpenCall(NamedTuple):
 
     def is_intact(self, memory: Memory) -> bool:
         """Whether its frame is still on the stack. Once overwritten, it cannot be returned into."""
-        raw = memory.peek(self.frame + layout.FRAME_TAIL_OFFSET, layout.FRAME_TAIL.size)
-        if len(raw) < layout.FRAME_TAIL.size:
-            return False
-        start, hook, _, return_address = layout.FRAME_TAIL.unpack(raw)
-        return bool((start, hook, return_address) == (self.start, self.hook, self.return_address))
+        return self._frame(memory)[-3:] == (self.start, self.hook, self.return_address)
+
+    def arguments(self, memory: Memory, main: Region) -> bytes:
+        """As an event would hold them, less what is known only once the call has returned."""
+        arguments = bytearray(ARGUMENT_BYTES + 8)
+        if self.hook < layout.MAX_HOOKS and self.is_intact(memory):
+            *registers, early = self._frame(memory)[:7]
+            hook = memory.read(main.start + layout.HOOKS_OFFSET + self.hook * layout.HOOK.size, layout.HOOK.size)
+            for capture in layout.unpack_captures(hook):
+                value = early if capture.op in layout.EARLY_OPS else 0
+                if capture.op in (CaptureOp.VALUE, CaptureOp.KERNEL_NAME):
+                    on_stack = self.frame + layout.FRAME.size + 8 * (capture.source - len(registers))
+                    value = registers[capture.source] if capture.source < len(registers) else memory.word(on_stack)
+                    value %= 256 ** min(capture.source_size, 8)
+                arguments[capture.offset : capture.offset + capture.size] = value.to_bytes(8, "little")[: capture.size]
+        return bytes(arguments[:ARGUMENT_BYTES]).ljust(ARGUMENT_BYTES, b"\0")
+
+    def _frame(self, memory: Memory) -> tuple[int, ...]:
+        return layout.FRAME.unpack(memory.peek(self.frame, layout.FRAME.size).ljust(layout.FRAME.size, b"\0"))
 
 
 class OpenCalls(NamedTuple):

@@ -33,6 +33,28 @@ static inline bool is_our_code(uint64_t address)
     return address - (uint64_t)region() < CONFIG->code_size;
 }
 
+static inline struct thread_note *note_of(uint32_t thread)
+{
+    return &PRIVATE->threads[thread % THREAD_NOTES];
+}
+
+static inline uint64_t hash(uint64_t value)
+{
+    return value * 0x9e3779b97f4a7c15 >> 40;
+}
+
+/* From the caller's own stack, because the callee may have changed the copy that it was given. */
+static inline uint64_t argument(const struct frame *frame, unsigned position)
+{
+    return position < 6 ? frame->registers[position] : frame->stack_arguments[position - 6];
+}
+
+static inline uint64_t source_of(const struct capture *capture, const struct frame *frame)
+{
+    uint64_t value = argument(frame, capture->source);
+    return capture->source_size == 8 ? value : capture->source_size ? (uint32_t)value : 0;
+}
+
 enum readability { UNREADABLE, READABLE, UNKNOWN };
 
 /* The kernel reads the mask before it rejects the invalid first argument, and changes nothing. */

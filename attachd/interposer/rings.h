@@ -22,7 +22,6 @@ static inline struct event *reserve_event(uint32_t thread, uint32_t *sequence)
             }
         }
     }
-    count_drop(thread);
     return NULL;
 }
 

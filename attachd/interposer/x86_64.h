@@ -4,7 +4,7 @@
 
 #define PAGE_SIZE 4096
 
-enum { SYS_RT_SIGPROCMASK = 14, SYS_GETPID = 39, SYS_GETTID = 186 };
+enum { SYS_RT_SIGPROCMASK = 14, SYS_SHMCTL = 31, SYS_GETPID = 39, SYS_GETTID = 186 };
 
 /* The job's errno is the C library's affair, and so stays as it is. */
 static inline long system_call(long number, long first, long second, long third, long fourth)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from attachd.interposer.limits import Loan
 from attachd.interposer.mapping import Region
-from attachd.patching.inline import Patch
+from attachd.patching.patch import Patch
 from attachd.protocol.errors import CannotWrite
 from attachd.protocol.framing import Json
 from attachd.tracer.slack import Slack
@@ -45,7 +45,10 @@ class Journal:
     trust_seccomp: bool
     ends_at: float | None  # on CLOCK_MONOTONIC
     ends_with_client: bool
-    probes: Json
+    probe_names: list[str] | None  # as asked for, like funcs
+    funcs: list[str]
+    probes: Json  # their state when this was written
+    hook_ids: dict[str, int]
     slacks: tuple[Slack, ...]
     regions: tuple[Region, ...]
     patches: tuple[Patch, ...]
@@ -83,7 +86,7 @@ class Journal:
             fields["process"] = Identity(**fields["process"])
             fields["slacks"] = tuple(Slack(**_unhex(s, "original", "module_identity")) for s in fields["slacks"])
             fields["regions"] = tuple(Region(**region) for region in fields["regions"])
-            fields["patches"] = tuple(Patch(**_unhex(patch, "original", "jump")) for patch in fields["patches"])
+            fields["patches"] = tuple(Patch(**_unhex(patch, "original", "replacement")) for patch in fields["patches"])
             fields["loans"] = tuple(Loan(**loan) for loan in fields["loans"])
             return cls(path, **fields)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

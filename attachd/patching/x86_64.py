@@ -3,6 +3,7 @@
 import struct
 from dataclasses import dataclass
 
+import numpy as np
 from iced_x86 import Code, Decoder, Encoder, FlowControl, Instruction, Mnemonic, OpKind, Register
 
 from attachd.protocol.errors import CannotHook
@@ -132,3 +133,15 @@ def _call_returning_home(call: Instruction, address: int) -> bytes:
     as_jump.code = Code.JMP_REL32_64 if call.code == Code.CALL_REL32_64 else Code.JMP_RM64
     code = _encode(as_jump, address + 6)
     return b"\xff\x35" + struct.pack("<i", len(code)) + code + struct.pack("<Q", call.next_ip)
+
+
+def reads_slot(code: bytes, address: int, slot: int) -> bool:
+    """Whether the code refers to a GOT slot other than to call or jump through it."""
+    for phase in range(min(4, len(code))):
+        displacements = np.frombuffer(code, "<u4", (len(code) - phase) // 4, phase)
+        ends = np.arange(len(displacements), dtype=np.uint32) * np.uint32(4) + np.uint32((address + phase + 4) % 2**32)
+        for position in (phase + 4 * np.flatnonzero(displacements + ends == slot % 2**32)).tolist():
+            is_rip_relative = position >= 2 and code[position - 1] & 0xC7 == 0x05
+            if is_rip_relative and code[position - 2 : position] not in (b"\xff\x15", b"\xff\x25"):
+                return True
+    return False

@@ -1,10 +1,10 @@
 """One file a probe: which functions, which arguments, and what they mean."""
 
-from attachd.probes import cuda, gpu_mem, mem
+from attachd.probes import cuda, gloo, gpu_mem, mem, mpi, nccl
 from attachd.probes.declare import Probe
 from attachd.protocol.errors import UnknownProbe
 
-PROBES = {probe.name: probe for probe in (cuda.PROBE, gpu_mem.PROBE, mem.PROBE)}
+PROBES = {probe.name: probe for probe in (cuda.PROBE, gpu_mem.PROBE, nccl.PROBE, mpi.PROBE, gloo.PROBE, mem.PROBE)}
 
 
 def named(names: list[str]) -> list[Probe]:

@@ -1,10 +1,12 @@
 """The words in which probes declare their hooks, and the boilerplate that follows from a declaration.
 
 A Hook lists every parameter in order, since the count decides how much of the stack is forwarded.
+Parameters join with +, to record several things from one argument.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from attachd.interposer.layout import MAX_CAPTURES, Capture, CaptureOp, HookFlag
 from attachd.process.modules import Module
@@ -23,9 +25,12 @@ class Value:
     size: int = 8
     op: CaptureOp = CaptureOp.VALUE
     member: int = 0
-    length_source: int = 0
-    # 32 bits wide in the functions that came before `_v2`.
-    widened: bool = False
+    other: int = 0
+    table: tuple[int, ...] = ()
+    # 32 bits wide in some builds: in CUDA's functions from before `_v2`, and in MPICH.
+    narrows: bool = False
+    # The library's functions that a query calls, or the variable that it reads.
+    helpers: tuple[str, ...] = ()
 
 
 Parameter = tuple[Value, ...]
@@ -45,20 +50,26 @@ def Pointer(name: str) -> Parameter:
 
 
 def Device(name: str) -> Parameter:
-    return (Value(name, "address", widened=True),)
-
-
-def Kernel(name: str) -> Parameter:
-    return (Value(name, "kernel"),)
+    return (Value(name, "address", narrows=True),)
 
 
 def Bytes(name: str) -> Parameter:
     """Several in one hook multiply, as width and height do."""
-    return (Value(name, "bytes", widened=True),)
+    return (Value(name, "bytes", narrows=True),)
+
+
+def Times(factor: int) -> Parameter:
+    """A constant among the sizes, such as that of an element."""
+    return (Value("element_size", "bytes", source_size=0, size=1, table=(factor,)),)
+
+
+def Sequence(source_size: int = 8, *, narrows: bool = False) -> Parameter:
+    """The call's number among those on this communicator since the attach."""
+    return (Value("sequence", source_size=source_size, size=4, op=CaptureOp.SEQUENCE, narrows=narrows),)
 
 
 def At(member: int, parameter: Parameter) -> Parameter:
-    """A member of the structure that the argument points to. Join members with +."""
+    """A member of the structure that the argument points to."""
     return tuple(replace(value, op=CaptureOp.READ, member=member) for value in parameter)
 
 
@@ -69,60 +80,93 @@ def Out(name: str, kind: Callable[[str], Parameter] = Device) -> Parameter:
 
 def TotalBytes(name: str, length_position: int) -> Parameter:
     """The sum of an array of sizes."""
-    return (Value(name, "bytes", op=CaptureOp.SUM, length_source=length_position),)
+    return (Value(name, "bytes", op=CaptureOp.SUM, other=length_position),)
 
 
 class Hook:
-    def __init__(self, symbol: str, *parameters: Parameter, returns_pointer: bool = False) -> None:
-        self.symbol = symbol
-        self.parameters = parameters
-        self.flags = HookFlag(0) if returns_pointer else HookFlag.RESULT_IS_INT
+    """`labels` go into the recording, and tell a reader what the call means."""
+
+    def __init__(
+        self,
+        symbol: str,
+        *parameters: Parameter,
+        flags: HookFlag = HookFlag.RESULT_IS_INT,
+        shown_as: str | None = None,
+        **labels: str,
+    ) -> None:
+        self.symbol, self.parameters, self.flags, self.labels = symbol, parameters, flags, labels
+        self.name = shown_as or symbol
         self.stack_bytes = 8 * max(0, len(parameters) - _ARGUMENT_REGISTERS)
+        self.helpers = tuple(helper for parameter in parameters for value in parameter for helper in value.helpers)
         fields: list[Field] = []
         captures: list[Capture] = []
         for position, parameter in enumerate(parameters):
             for v in parameter:
-                offset = sum(field.size for field in fields)
-                fields.append(Field(v.name, v.role, offset, v.size))
-                captures.append(Capture(v.op, position, v.source_size, v.length_source, offset, v.size, v.member))
+                offset = sum(each.size for each in fields)
+                fields.append(Field(v.name, v.role, offset, v.size, v.table))
+                captures.append(Capture(v.op, position, v.source_size, v.other, offset, v.size, v.member))
         if len(captures) > MAX_CAPTURES:
             raise ValueError(f"{symbol} records more than {MAX_CAPTURES} values")
         self.fields, self.captures = tuple(fields), tuple(captures)
+
+    def variant(self, symbol: str, parameters: tuple[Parameter, ...] | None = None) -> "Hook":
+        return Hook(symbol, *(parameters or self.parameters), flags=self.flags, shown_as=None, **self.labels)
+
+    def narrowed(self, symbol: str) -> "Hook":
+        return self.variant(symbol, tuple(map(_narrowed, self.parameters)))
+
+
+RETURNS_POINTER = HookFlag(0)
 
 
 @dataclass(frozen=True)
 class Probe:
     name: str
     library: str  # for people
-    is_library: Callable[[Module], bool]
+    find_libraries: Callable[[list[Module]], list[Module]]
     failure: Failure
     hooks: tuple[Hook, ...]
-    # Whether to record the calls that the library makes to its own functions.
-    internal_calls: bool
+    # Whether, in this module, to record the calls that it makes to its own functions.
+    records_internal_calls: Callable[[Module], bool] = field(default=lambda _: False)
+    has_narrow_handles: Callable[[Module], bool] = field(default=lambda _: False)
+
+    def hooks_in(self, module: Module) -> tuple[Hook, ...]:
+        return self._narrow_hooks if self.has_narrow_handles(module) else self.hooks
+
+    @cached_property
+    def _narrow_hooks(self) -> tuple[Hook, ...]:
+        return tuple(hook.narrowed(hook.symbol) for hook in self.hooks)
+
+
+def named_or_exporting(prefix: str, symbol: str) -> Callable[[list[Module]], list[Module]]:
+    """The library of that name; failing that, one with the library linked in. So a wrapper is not hooked too."""
+
+    def find(modules: list[Module]) -> list[Module]:
+        exporters = [module for module in modules if module.exported(symbol)]
+        return [module for module in exporters if module.name.startswith(prefix)] or exporters
+
+    return find
 
 
 def driver_probe(name: str, *declared: Hook) -> Probe:
     """A probe on the CUDA driver, with every variant of each hook. A driver has only some of them."""
-    hooks = tuple(
-        Hook(hook.symbol + suffix, *hook.parameters)
-        for hook in (*declared, *_first_versions(declared))
-        for suffix in ("", "_ptsz", "_ptds")
-    )
-    return Probe(name, "libcuda.so.1", _is_driver, "nonzero", hooks, internal_calls=False)
+    versions = (*declared, *_first_versions(declared))
+    hooks = tuple(hook.variant(hook.symbol + suffix) for hook in versions for suffix in ("", "_ptsz", "_ptds"))
+    return Probe(name, "libcuda.so.1", find_driver, "nonzero", hooks)
 
 
-def _is_driver(module: Module) -> bool:
-    return module.name == "libcuda.so.1"
+def find_driver(modules: list[Module]) -> list[Module]:
+    return [module for module in modules if module.name == "libcuda.so.1"]
 
 
 def _first_versions(declared: tuple[Hook, ...]) -> Iterator[Hook]:
     symbols = {hook.symbol for hook in declared}
     for hook in declared:
         if (symbol := hook.symbol.removesuffix("_v2")) not in symbols:
-            yield Hook(symbol, *map(_narrowed, hook.parameters))
+            yield hook.narrowed(symbol)
 
 
 def _narrowed(parameter: Parameter) -> Parameter:
-    if any(value.member for value in parameter):
+    if any(value.op is CaptureOp.READ and value.member for value in parameter):
         return Skip  # the structure had another layout
-    return tuple(replace(value, source_size=4) if value.widened else value for value in parameter)
+    return tuple(replace(value, source_size=4) if value.narrows else value for value in parameter)

@@ -3,15 +3,17 @@
 import re
 
 from attachd.patching.x86_64_flow import frame_use
-from attachd.probes.declare import Hook, Word
-from attachd.process.elf import STT_FUNC, Symbol
+from attachd.probes.declare import RETURNS_POINTER, Hook, Word
 from attachd.process.modules import Module, ProcessView
+from attachd.process.symbols import STT_FUNC, Symbol
 from attachd.protocol import FUNC_STACK_BYTES
 from attachd.protocol.errors import CannotHook, UnknownSymbol
 
 NAME = "func"
 # Hand-written code may enter a function in its middle, and does so from nearby.
 NEIGHBOURHOOD = 4096
+
+_CUDA_HOMES = {r"cu[A-Z]": r"libcuda\.so", r"cuda[A-Z]": r"libcudart[-.]"}
 
 _UNHOOKABLE = {
     "it returns twice": "vfork setjmp _setjmp sigsetjmp __sigsetjmp savectx getcontext swapcontext clone",
@@ -30,10 +32,10 @@ _UNHOOKABLE_PATTERNS = {
 
 
 def declaration(symbol: str) -> Hook:
-    return Hook(symbol, *(Word(f"arg{position}") for position in range(4)), returns_pointer=True)
+    return Hook(symbol, *(Word(f"arg{position}") for position in range(4)), flags=RETURNS_POINTER)
 
 
-def resolve(view: ProcessView, request: str) -> tuple[Module, str, Symbol]:
+def resolve(view: ProcessView, request: str) -> list[tuple[Module, str, Symbol]]:
     """Finds `[LIB:]SYMBOL` as the loader would, or failing that among the symbols that are not exported."""
     if "::" in request:
         raise UnknownSymbol(f"{request} is a C++ name; give the mangled one, as `nm` prints it")
@@ -43,13 +45,18 @@ def resolve(view: ProcessView, request: str) -> tuple[Module, str, Symbol]:
     modules = [module for module in view.modules if not library or _is_called(module, library)]
     if not modules:
         raise UnknownSymbol(f"it has not loaded {library}; `attachctl inspect` lists its libraries")
+    # Wheels bring their own copies of CUDA's libraries, each loaded privately, beside wrappers and stubs.
+    for pattern, soname in _CUDA_HOMES.items() if not library else ():
+        homes = [module for module in modules if re.match(pattern, name) and re.match(soname, module.name)]
+        if found := [(module, name, symbol) for module in homes if (symbol := module.exported(name))]:
+            return found
     for module in modules:
         if symbol := module.exported(name):
-            return module, name, symbol
+            return [(module, name, symbol)]
     for module in modules:
         match module.internal(name):
             case [symbol]:
-                return module, name, symbol
+                return [(module, name, symbol)]
             case [_, _, *_]:
                 raise UnknownSymbol(f"{module.name} has several functions called {name}; choose another")
     place = library or "the program or its libraries"
@@ -63,6 +70,18 @@ def _is_called(module: Module, library: str) -> bool:
 
 
 def check_hookable(view: ProcessView, module: Module, name: str, symbol: Symbol) -> None:
+    # By address too, since the C library has other names for the same code.
+    listed = (other for names in _UNHOOKABLE.values() for other in names.split() if module.is_libc)
+    aliases = [other for other in listed if (alias := module.find(other)) and alias.address == symbol.address]
+    for reason in filter(None, map(_reason_against, (name, *aliases))):
+        raise CannotHook(reason)
+    if ("." in name or "_cgo" in name) and module.internal("runtime.morestack_noctxt.abi0"):
+        raise CannotHook("it is Go code, whose runtime moves stacks and would not know our frame")
+    if symbol.type == STT_FUNC:  # an IFUNC's own code only chooses
+        check_code(view, symbol)
+
+
+def check_code(view: ProcessView, symbol: Symbol) -> None:
     def follow_slot(slot: int) -> int | None:
         """A function that ends by jumping to another hands it our frame as its caller."""
         importer = view.module_at(slot)
@@ -73,13 +92,6 @@ def check_hookable(view: ProcessView, module: Module, name: str, symbol: Symbol)
         found = next(filter(None, (each.exported(imported) for each in view.modules)), None)
         return found.address if found and found.type == STT_FUNC else None
 
-    # By address too, since the C library has other names for the same code.
-    listed = (other for names in _UNHOOKABLE.values() for other in names.split() if module.is_libc)
-    aliases = [other for other in listed if (alias := module.find(other)) and alias.address == symbol.address]
-    for reason in filter(None, map(_reason_against, (name, *aliases))):
-        raise CannotHook(reason)
-    if ("." in name or "_cgo" in name) and module.internal("runtime.morestack_noctxt.abi0"):
-        raise CannotHook("it is Go code, whose runtime moves stacks and would not know our frame")
     use = frame_use(view.memory.peek, range(symbol.address, symbol.address + symbol.size), follow_slot)
     if use.reads_return_address:
         raise CannotHook("it looks at its caller")

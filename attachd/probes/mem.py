@@ -1,17 +1,38 @@
 """`mem`: the job's mappings, including those that the C library makes for malloc and thread stacks."""
 
-from attachd.probes.declare import Bytes, Hook, Int, Pointer, Probe, Word
+from attachd.interposer.layout import CaptureOp
+from attachd.probes.declare import RETURNS_POINTER, Bytes, Hook, Int, Pointer, Probe, Value, Word
 
-ADDRESS, SIZE = Pointer("address"), Bytes("size")
+ADDRESS, SIZE, FLAGS = Pointer("address"), Bytes("size"), Int("flags")
+SEGMENT = (*Int("segment"), Value("size", "bytes", source_size=4, op=CaptureOp.SEGMENT_SIZE))
+# shmdt is given no size; releases.py fills it in.
+SIZE_TO_COME = (Value("size", "bytes", source_size=0),)
+OLD_BREAK = (Value("old_address", "address", op=CaptureOp.GLOBAL, helpers=("__curbrk",)),)
 
 PROBE = Probe(
     "mem",
     "the C library",
-    lambda module: module.is_libc,
+    lambda modules: [module for module in modules if module.is_libc],
     "minus_one",
     (
-        Hook("mmap", ADDRESS, SIZE, Int("prot"), Int("flags"), Int("fd"), Word("offset"), returns_pointer=True),
-        Hook("munmap", ADDRESS, SIZE),
+        Hook(
+            "mmap", ADDRESS, SIZE, Int("prot"), FLAGS, Int("fd"), Word("offset"), flags=RETURNS_POINTER, effect="mmap"
+        ),
+        Hook("munmap", ADDRESS, SIZE, effect="munmap"),
+        Hook(
+            "mremap",
+            ADDRESS,
+            Word("old_size"),
+            SIZE,
+            FLAGS,
+            Pointer("new_address"),
+            flags=RETURNS_POINTER,
+            effect="mremap",
+        ),
+        Hook("madvise", ADDRESS, SIZE, Int("advice")),
+        Hook("shmat", SEGMENT, ADDRESS, FLAGS, flags=RETURNS_POINTER, effect="shmat"),
+        Hook("shmdt", ADDRESS + SIZE_TO_COME, effect="shmdt"),
+        Hook("brk", ADDRESS + OLD_BREAK, effect="brk"),
     ),
-    internal_calls=True,
+    records_internal_calls=lambda _: True,
 )

@@ -12,6 +12,8 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from attachd.process.symbols import Symbol, SymbolTable
+
 # Returns exactly `size` bytes from an address or file offset, or raises OSError.
 Read = Callable[[int, int], bytes]
 
@@ -19,8 +21,7 @@ MAGIC = b"\x7fELF"
 EM_X86_64 = 62
 PT_LOAD, PT_DYNAMIC, PT_INTERP, PT_NOTE, PT_GNU_EH_FRAME = 1, 2, 3, 4, 0x6474E550
 PF_X = 1
-STT_FUNC, STT_GNU_IFUNC = 2, 10
-DT_HASH, DT_STRTAB, DT_SYMTAB, DT_SONAME, DT_DEBUG = 4, 5, 6, 14, 21
+DT_HASH, DT_STRTAB, DT_SYMTAB, DT_STRSZ, DT_SONAME, DT_DEBUG = 4, 5, 6, 10, 14, 21
 DT_PLTRELSZ, DT_RELA, DT_RELASZ, DT_JMPREL, DT_RELACOUNT = 2, 7, 8, 23, 0x6FFFFFF9
 DT_GNU_HASH, DT_VERSYM = 0x6FFFFEF5, 0x6FFFFFF0
 
@@ -85,10 +86,9 @@ class Segment(NamedTuple):
         return self.address + self.size
 
 
-class Symbol(NamedTuple):
+class GotSlot(NamedTuple):
     address: int
-    size: int
-    type: int
+    only_for_calls: bool  # a PLT's; any other may also serve to take the address
 
 
 class LoadedElf:
@@ -141,16 +141,15 @@ class LoadedElf:
 
     def exported(self, name: bytes) -> Symbol | None:
         """The definition that a new program would link to: the default version, if there are several."""
-        older = None
+        return min(self._versions(name), key=lambda found: found[1], default=(None,))[0]
+
+    def _versions(self, name: bytes) -> Iterator[tuple[Symbol, bool]]:
+        """Each definition, with whether it is an old version."""
         for index in self._candidates(name):
             entry = self._read(self._table(DT_SYMTAB) + index * _SYMBOL.size, _SYMBOL.size)
             name_offset, info, _, section, value, size = _SYMBOL.unpack(entry)
             if section and self._string(self._table(DT_STRTAB) + name_offset, len(name) + 1) == name:
-                symbol = Symbol(value + self.bias, size, info & 0xF)
-                if not self._is_old_version(index):
-                    return symbol
-                older = older or symbol
-        return older
+                yield Symbol(value + self.bias, size, info & 0xF), self._is_old_version(index)
 
     @cached_property
     def _imports(self) -> NDArray[np.void]:
@@ -171,6 +170,39 @@ class LoadedElf:
             name_offset = self._u32(self._table(DT_SYMTAB) + index * _SYMBOL.size)
             return self._string(self._table(DT_STRTAB) + name_offset, _MAX_NAME)
         return None
+
+    def slots_for(self, name: bytes) -> list[GotSlot]:
+        """The GOT slots through which this object reaches a symbol, of whichever version."""
+        wanted = self.dynamic_symbols.indices_named(name) if len(self._imports) else []
+        found = self._imports[np.isin(self._imports["symbol"], wanted)]
+        return [GotSlot(int(each["offset"]) + self.bias, bool(each["type"] == _R_JUMP_SLOT)) for each in found]
+
+    def definitions(self, name: bytes) -> list[Symbol]:
+        """Every version."""
+        return [symbol for symbol, _ in self._versions(name)]
+
+    @cached_property
+    def dynamic_symbols(self) -> SymbolTable:
+        size = min(self._symbol_count() * _SYMBOL.size, _MAX_TABLE_BYTES)
+        names = self._read(self._table(DT_STRTAB), min(self.dynamic.get(DT_STRSZ, 0), _MAX_TABLE_BYTES))
+        return SymbolTable(self._read(self._table(DT_SYMTAB), size), names, self.bias)
+
+    def _symbol_count(self) -> int:
+        if DT_GNU_HASH not in self.dynamic:
+            return self._u32(self._table(DT_HASH) + 4)
+        # The table does not say: the last symbol ends the chain of the highest bucket.
+        table = self._table(DT_GNU_HASH)
+        bucket_count, first_hashed, bloom_words, _ = struct.unpack("<IIII", self._read(table, 16))
+        buckets = table + 16 + 8 * bloom_words
+        last = int(np.frombuffer(self._read(buckets, min(4 * bucket_count, _MAX_TABLE_BYTES)), "<u4").max(initial=0))
+        if last < first_hashed:
+            return max(first_hashed, int(self._imports["symbol"].max(initial=0)) + 1)
+        ends = (
+            index
+            for index in range(last, last + _MAX_CHAIN)
+            if self._u32(buckets + 4 * (bucket_count + index - first_hashed)) & 1
+        )
+        return next(ends, last) + 1
 
     def _candidates(self, name: bytes) -> Iterator[int]:
         if DT_GNU_HASH in self.dynamic:
@@ -231,36 +263,14 @@ class LoadedElf:
         return text.partition(b"\0")[0]
 
 
-class SymbolTable:
-    """The `.symtab` of a file, which the loader does not map."""
-
-    _ENTRY = np.dtype(
-        [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")]
-    )
-
-    def __init__(self, read: Read, bias: int) -> None:
-        self._bias = bias
-        self._names = b""
-        self._entries = np.zeros(0, self._ENTRY)
-        header = Header.read(read, 0)
-        sections = list(_SECTION.iter_unpack(read(header.sections_offset, header.section_count * _SECTION.size)))
-        for _, section_type, _, _, offset, size, link, *_ in sections:
-            if section_type == _SHT_SYMTAB and link < len(sections):
-                names_offset, names_size = sections[link][4:6]
-                if max(size, names_size) > _MAX_TABLE_BYTES:
-                    raise BadElf("the symbol table is too large")
-                self._entries = np.frombuffer(read(offset, size - size % _SYMBOL.size), self._ENTRY)
-                self._names = read(names_offset, names_size)
-                break
-
-    def named(self, name: bytes) -> list[Symbol]:
-        """Every distinct definition: static functions in different files may share a name."""
-        # The linker may store a name as the tail of a longer one.
-        offsets: list[int] = []
-        offset = -1
-        while len(offsets) < _MAX_CHAIN and (offset := self._names.find(name + b"\0", offset + 1)) >= 0:
-            offsets.append(offset)
-        if not offsets:
-            return []
-        found = self._entries[np.isin(self._entries["name"], offsets) & (self._entries["section"] != 0)]
-        return sorted({Symbol(int(e["value"]) + self._bias, int(e["size"]), int(e["info"]) & 0xF) for e in found})
+def read_symtab(read: Read, bias: int) -> SymbolTable:
+    """From a file, since the loader does not map it. Empty if the file is stripped."""
+    header = Header.read(read, 0)
+    sections = list(_SECTION.iter_unpack(read(header.sections_offset, header.section_count * _SECTION.size)))
+    for _, section_type, _, _, offset, size, link, *_ in sections:
+        if section_type == _SHT_SYMTAB and link < len(sections):
+            names_offset, names_size = sections[link][4:6]
+            if max(size, names_size) > _MAX_TABLE_BYTES:
+                raise BadElf("the symbol table is too large")
+            return SymbolTable(read(offset, size), read(names_offset, names_size), bias)
+    return SymbolTable(b"", b"", bias)

@@ -10,10 +10,11 @@ from functools import cached_property
 from typing import Self
 
 from attachd.process import procfs
-from attachd.process.elf import DT_DEBUG, BadElf, LoadedElf, Read, Symbol, SymbolTable
+from attachd.process.elf import DT_DEBUG, BadElf, GotSlot, LoadedElf, Read, read_symtab
 from attachd.process.handle import Process
 from attachd.process.maps import Mapping, Maps, page_up
 from attachd.process.memory import Memory
+from attachd.process.symbols import Symbol, SymbolTable
 from attachd.protocol.framing import Json
 from attachd.protocol.text import from_job
 
@@ -65,6 +66,25 @@ class Module:
         except (OSError, BadElf):
             return None
 
+    def definitions(self, name: str) -> list[Symbol]:
+        with suppress(OSError, BadElf):
+            return self.elf.definitions(name.encode())
+        return []
+
+    def slots_for(self, name: str) -> list[GotSlot]:
+        with suppress(OSError, BadElf):
+            return self.elf.slots_for(name.encode())
+        return []
+
+    def name_of(self, address: int) -> str:
+        """As `function+0x1f (library)`, or failing that `library+0x1234`."""
+        found = self._symbol_table and self._symbol_table.function_at(address - 1)  # a call may be the last instruction
+        with suppress(OSError, BadElf):
+            found = found or self.elf.dynamic_symbols.function_at(address - 1)
+        if found:
+            return f"{from_job(found[0])}+{address - found[1]:#x} ({self.name})"
+        return f"{self.name}+{address - self.start:#x}"
+
     def internal(self, name: str) -> list[Symbol]:
         return self._symbol_table.named(name.encode()) if self._symbol_table else []
 
@@ -79,7 +99,7 @@ class Module:
     def _symbol_table(self) -> SymbolTable | None:
         try:
             with self.open_file() as read:
-                return SymbolTable(read, self.elf.bias)
+                return read_symtab(read, self.elf.bias)
         except (OSError, BadElf):
             return None
 

@@ -30,7 +30,9 @@ ABANDONED = 2  # was left by an exception, a longjmp or the thread's end
 UNTIMED = 4  # was counted and let through, because it was nested too deep to be given a frame
 
 Role = Literal["value", "address", "bytes", "kernel"]
-Failure = Literal["nonzero", "minus_one", "never"]
+Failure = Literal["nonzero", "minus_one", "nccl", "never"]
+
+NCCL_IN_PROGRESS = 7
 
 
 @dataclass(frozen=True)
@@ -39,14 +41,28 @@ class Field:
     role: Role
     offset: int
     size: int
+    # If given, the value is an index into this: a datatype's number stands for its size.
+    table: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
+        if not all(0 <= entry < 2**32 for entry in self.table):
+            raise ValueError(f"field {self.name!r} has an impossible size")
         if self.size not in (1, 2, 4, 8) or self.offset not in range(ARGUMENT_BYTES - self.size + 1):
             raise ValueError(f"field {self.name!r} does not fit in an event")
 
     def values(self, events: Events) -> NDArray[np.uint64]:
         raw = np.ascontiguousarray(events["arguments"][:, self.offset : self.offset + self.size])
         return raw.view(f"<u{self.size}")[:, 0].astype(np.uint64)
+
+    def put(self, events: Events, values: NDArray[np.uint64]) -> None:
+        raw = np.ascontiguousarray(values, f"<u{self.size}").view(np.uint8).reshape(-1, self.size)
+        events["arguments"][:, self.offset : self.offset + self.size] = raw
+
+    def as_size(self, events: Events) -> NDArray[np.uint64]:
+        values = self.values(events)
+        if self.table:
+            return np.array([*self.table, 0], np.uint64)[np.minimum(values, len(self.table))]
+        return np.where(values == np.uint64(2**64 - 1), np.uint64(0), values)  # gloo's "the whole buffer"
 
 
 @dataclass(frozen=True)
@@ -57,18 +73,39 @@ class HookDescription:
     library: str
     failure: Failure
     fields: tuple[Field, ...]
+    labels: dict[str, str]  # what the call means: its "effect" on memory, a copy's "direction", a "note"
 
     @classmethod
     def from_json(cls, hook: Json) -> "HookDescription":
-        fields = (Field(str(f["name"]), f["role"], int(f["offset"]), int(f["size"])) for f in hook["fields"])
+        fields = tuple(
+            Field(str(f["name"]), f["role"], int(f["offset"]), int(f["size"]), tuple(map(int, f.get("table", ()))))
+            for f in hook["fields"]
+        )
         probe, name, library = (str(hook[key]) for key in ("probe", "name", "library"))
-        return cls(int(hook["id"]), probe, name, library, hook["failure"], tuple(fields))
+        labels = {key: str(value) for key, value in hook.get("labels", {}).items()}
+        return cls(int(hook["id"]), probe, name, library, hook["failure"], fields, labels)
+
+    def field(self, name: str) -> Field:
+        return {field.name: field for field in self.fields}[name]
+
+    def columns(self, events: Events) -> dict[str, NDArray[np.uint64]]:
+        return {field.name: field.values(events) for field in self.fields}
+
+    def sizes(self, events: Events) -> NDArray[np.uint64]:
+        """The bytes that each call asked for: the product of its fields with that role."""
+        factors = [field.as_size(events) for field in self.fields if field.role == "bytes"]
+        return np.prod(factors, axis=0, dtype=np.uint64) if factors else np.zeros(len(events), np.uint64)
+
+    def succeeded(self, events: Events) -> NDArray[np.bool_]:
+        return returned(events) & ~self.failed(events)
 
     def failed(self, events: Events) -> NDArray[np.bool_]:
         """Marks the calls that returned an error."""
         failed = np.zeros(len(events), bool)
         if self.failure == "nonzero":
             failed = events["result"] != 0
+        elif self.failure == "nccl":
+            failed = ~np.isin(events["result"], (0, NCCL_IN_PROGRESS))
         elif self.failure == "minus_one":
             failed = events["result"] == -1
         return failed & returned(events)
@@ -77,3 +114,15 @@ class HookDescription:
 def returned(events: Events) -> NDArray[np.bool_]:
     mask: NDArray[np.bool_] = events["flags"] & (IN_FLIGHT | ABANDONED | UNTIMED) == 0
     return mask
+
+
+def describe_in_flight(events: Events, hooks: dict[int, HookDescription]) -> list[Json]:
+    """Longest first."""
+    calls: list[Json] = []
+    for position in np.flatnonzero(events["flags"] & IN_FLIGHT):
+        event = events[position : position + 1]
+        if hook := hooks.get(int(event["hook"][0])):
+            arguments = {name: int(values[0]) for name, values in hook.columns(event).items()}
+            about = {"thread": int(event["thread"][0]), "probe": hook.probe, "name": hook.name}
+            calls.append(about | {"elapsed_ns": int(event["duration"][0]), "arguments": arguments})
+    return sorted(calls, key=lambda call: -call["elapsed_ns"])

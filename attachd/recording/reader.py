@@ -27,6 +27,11 @@ class Stream:
     dropped: int = 0
     hooks: dict[int, HookDescription] = field(default_factory=dict)
     names: dict[int, str] = field(default_factory=dict)
+    name_pieces: int = 0
+    sites: dict[int, str] = field(default_factory=dict)
+    modules: dict[range, str] = field(default_factory=dict)
+    gaps: list[tuple[str, str, int]] = field(default_factory=list)  # probe, library, nanoseconds
+    device_baseline: int | None = None
 
     @classmethod
     def from_note(cls, note: Json) -> "Stream":
@@ -39,12 +44,26 @@ class Stream:
                 self.hooks |= {hook.id: hook for hook in map(HookDescription.from_json, note["hooks"])}
             case "names":
                 self.names |= {int(entry["handle"]): str(entry["name"]) for entry in note["names"]}
+                self.name_pieces += int(note.get("pieces", 0))
+            case "sites":
+                self.sites |= {int(entry["address"]): str(entry["name"]) for entry in note["sites"]}
+            case "modules":
+                self.modules |= {range(int(m["start"]), int(m["end"])): str(m["name"]) for m in note["modules"]}
+            case "gap":
+                self.gaps.append((str(note["probe"]), str(note["library"]), int(note["to_ns"]) - int(note["from_ns"])))
+            case "devices":
+                used = [device["used_bytes"] for device in note["devices"]]
+                self.device_baseline = None if None in used else sum(map(int, used))
             case "dropped":
                 self.dropped = int(note["total"])
             case "end":
                 self.ended_ns = int(note["monotonic_ns"])
                 self.complete = note["complete"] is True
                 self.reason = str(note["reason"])
+
+    def site_name(self, address: int) -> str:
+        in_module = (f"{name}+{address - span.start:#x}" for span, name in self.modules.items() if address in span)
+        return self.sites.get(address) or next(in_module, hex(address))
 
 
 class Reader:
@@ -60,7 +79,7 @@ class Reader:
         for chunk in self._chunks:
             try:
                 events = self._take(chunk)
-            except (ValueError, KeyError, TypeError, OverflowError, RecursionError):
+            except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
                 self.damage = f"the chunk at byte {self.whole_bytes} is malformed"
                 return
             self.whole_bytes = self._chunks.whole_bytes

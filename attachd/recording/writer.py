@@ -1,6 +1,7 @@
 """Appends one process's stream to a recording."""
 
 import os
+import threading
 from pathlib import Path
 
 from attachd.protocol.framing import Json
@@ -13,6 +14,7 @@ class Writer:
 
     def __init__(self, path: Path, stream: int, *, resume_at: int | None = None) -> None:
         self._stream = stream
+        self._lock = threading.Lock()  # notes and events come from different threads
         create = os.O_CREAT | os.O_EXCL if resume_at is None else 0
         self._fd = os.open(path, os.O_WRONLY | os.O_APPEND | create, 0o600)
         self.size = resume_at or 0
@@ -40,12 +42,13 @@ class Writer:
         os.close(self._fd)
 
     def _append(self, *parts: bytes | memoryview) -> None:
-        try:
-            for part in parts:
-                rest = memoryview(part)
-                while rest:
-                    rest = rest[os.write(self._fd, rest) :]
-        except OSError:
-            os.ftruncate(self._fd, self.size)
-            raise
-        self.size += sum(map(len, parts))
+        with self._lock:
+            try:
+                for part in parts:
+                    rest = memoryview(part)
+                    while rest:
+                        rest = rest[os.write(self._fd, rest) :]
+            except OSError:
+                os.ftruncate(self._fd, self.size)
+                raise
+            self.size += sum(map(len, parts))

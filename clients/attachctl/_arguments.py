@@ -65,7 +65,7 @@ def add_what(parser: argparse.ArgumentParser) -> None:
         type=words,
         action=Gather,
         metavar="NAMES",
-        help="any of cuda, gpu_mem, mem (default: each that applies, or none with --func)",
+        help="any of cuda, gpu_mem, nccl, mpi, gloo, mem (default: each that applies, or none with --func)",
     )
     parser.add_argument(
         "--func",

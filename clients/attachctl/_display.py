@@ -3,10 +3,8 @@
 import sys
 from collections.abc import Iterable, Sequence
 
-from attachctl._types import Call, Listing, Report, Target
+from attachctl._types import CallInFlight, Listing, Target
 from attachd.protocol.text import printable
-
-_TOP_KERNELS = 20
 
 
 def say(*lines: str) -> None:
@@ -34,6 +32,8 @@ def time_span(ns: float) -> str:
 
 
 def size(count: int) -> str:
+    if count < 0:
+        return f"-{size(-count)}"
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if count >> power:
             return f"{count / (1 << power):,.1f} {unit}"
@@ -47,9 +47,10 @@ def subject(target: Target) -> str:
 def probe_lines(target: Target) -> list[str]:
     rows = []
     for name, probe in target["probes"].items():
-        count = len(probe["functions"])
-        functions = ", ".join(probe["functions"]) if count <= 4 else f"{count} functions"
-        details = "; ".join(filter(None, (functions, probe["reason"])))
+        hooked = [hook["name"] for hook in probe["hooks"] if hook["patcher"]]
+        functions = ", ".join(hooked) if len(hooked) <= 4 else f"{len(hooked)} functions"
+        gap = probe["gap_ms"] and f"loaded later, and unhooked for up to {probe['gap_ms']:.0f} ms"
+        details = "; ".join(filter(None, (functions, probe["reason"], gap or None)))
         rows.append((name, "active" if probe["active"] else "inactive", details))
     return [f"  {line}" for line in table(("probe", "state", "details"), rows)[1:]]
 
@@ -98,53 +99,14 @@ def listing_lines(listing: Listing) -> list[str]:
     return lines
 
 
-def report_lines(report: Report) -> list[str]:
-    lines = []
-    for process in report["processes"]:
-        state = "complete" if process["complete"] else f"INCOMPLETE ({process['reason']})"
-        span, dropped = time_span(process["duration_ns"]), process["dropped"]
-        lines.append(f"{process['pid']} ({process['name']}) on {process['host']}: {span}, {state}, {dropped:,} dropped")
-    lines += [f"damaged: {damage}" for damage in report["damage"]]
-    headings = (">PID", "PROBE", "CALL", ">COUNT", ">ERRORS", ">TOTAL", ">MEAN", ">BYTES", "NOTE")
-    lines += [
-        "",
-        *(table(headings, map(_call_row, report["calls"])) if report["calls"] else ["No calls were recorded."]),
+def in_flight_lines(calls: list[CallInFlight]) -> list[str]:
+    rows = [
+        (
+            call["thread"],
+            call["name"],
+            time_span(call["elapsed_ns"]),
+            " ".join(f"{name}={value if value < 1 << 32 else hex(value)}" for name, value in call["arguments"].items()),
+        )
+        for call in calls
     ]
-    if kernels := sorted(report["kernels"], key=lambda kernel: -kernel["count"]):
-        rows = [(kernel["pid"], f"{kernel['count']:,}", kernel["name"]) for kernel in kernels[:_TOP_KERNELS]]
-        lines += ["", *table((">PID", ">LAUNCHES", "KERNEL"), rows)]
-        if len(kernels) > _TOP_KERNELS:
-            lines.append(f"and {len(kernels) - _TOP_KERNELS} more; --json has them all")
-    return lines
-
-
-def _call_row(call: Call) -> tuple[object, ...]:
-    notes = [
-        f"{count:,} x {_result_name(call['probe'], code)}" for code, count in call["results"].items() if code != "0"
-    ]
-    if call["unfinished"]:
-        notes.append(f"{call['unfinished']:,} did not return")
-    if call["untimed"]:
-        notes.append(f"{call['untimed']:,} nested too deep to time")
-    return (
-        call["pid"],
-        call["probe"],
-        call["name"],
-        f"{call['count']:,}",
-        f"{call['errors']:,}",
-        time_span(call["total_ns"]),
-        time_span(call["total_ns"] / max(call["count"] - call["untimed"], 1)),
-        size(call["bytes"]) if call["bytes"] else "-",
-        ", ".join(notes[:4]),
-    )
-
-
-def _result_name(probe: str, code: str) -> str:
-    if probe in ("cuda", "gpu_mem"):
-        try:
-            from cuda.bindings.driver import CUresult  # slow, so only when there is an error to name
-
-            return f"{CUresult(int(code)).name} ({code})"
-        except (ImportError, ValueError):
-            pass
-    return f"result {code}"
+    return table((">THREAD", "IN FLIGHT", ">FOR", "ARGUMENTS"), rows)

@@ -7,6 +7,7 @@ import pytest
 from attachd.probes import PROBES
 from tests.rigs.fetch import DRIVERS
 from tests.support import rigs
+from tests.support.build import library
 from tests.support.jobs import traces_of_attachd
 
 pytestmark = pytest.mark.parametrize("version", DRIVERS)
@@ -19,7 +20,11 @@ def test_launches_are_counted_exactly_and_the_job_is_left_as_it_was(daemon, star
 
     for attempt in range(2):
         (attached,) = daemon.json("attach", job.pid, "--trust-seccomp")["targets"]
-        assert all(probe["active"] and not probe["reason"] for probe in attached["probes"].values())
+        assert {name for name, probe in attached["probes"].items() if probe["active"] and not probe["reason"]} == {
+            "cuda",
+            "gpu_mem",
+            "mem",
+        }
         assert traces_of_attachd(job.pid)
         codes = json.loads(job.ask(10_000))
         output = tmp_path / f"{attempt}.attachd"
@@ -52,7 +57,9 @@ def test_every_variant_of_every_hook_fires_once(daemon, start, version):
     calls = daemon.calls(daemon.detach(job.pid))
 
     assert len(present) > 100
-    assert sorted(name for probe in attached["probes"].values() for name in probe["functions"]) == sorted(present)
+    assert sorted(
+        hook["name"] for probe in attached["probes"].values() for hook in probe["hooks"] if hook["patcher"] == "inline"
+    ) == sorted(present)
     assert {name: call["results"] for name, call in calls.items()} == {
         name: {str(code): 1} for name, code in zip(present, unattached, strict=True)
     }
@@ -66,3 +73,29 @@ def test_per_thread_default_stream_reaches_the_ptsz_variant(daemon, start, versi
     job.ask(400)
     calls = daemon.calls(daemon.detach(job.pid))
     assert {name: call["count"] for name, call in calls.items()} == {"cuLaunchKernel_ptsz": 400}
+
+
+def test_every_pointer_that_cugetprocaddress_hands_out_is_hooked(daemon, start, version):
+    job = start("ctypes_caller.py", rigs.real_driver(version))
+    names = sorted({hook.symbol.partition("_")[0] for name in ("cuda", "gpu_mem") for hook in PROBES[name].hooks})
+    versions = [2000, 3000, 3020, 4000, 6050, 7000, *range(9000, 13031, 10)]
+    job.ask(
+        "(find := lambda *query: (p := c_void_p(), lib.cuGetProcAddress_v2(query[0].encode(), byref(p), *query[1:], None), p.value)[2])"
+    )
+    find_all = f"list({{find(n, v, c_uint64(f)) for n in {names} for v in {versions} for f in (0, 1, 2)}} - {{None}})"
+    before = json.loads(job.ask(find_all))
+    daemon.attach(job.pid, probes=["cuda", "gpu_mem"])
+    assert sorted(json.loads(job.ask(find_all))) == sorted(before)
+    job.ask(f"[CFUNCTYPE(c_int, *[c_void_p] * 11)(pointer)(zeros, *[None] * 10) for pointer in {before}]")
+    calls = daemon.calls(daemon.detach(job.pid))
+    assert len(before) > 150 and [call["count"] for call in calls.values()] == [1] * len(before)
+
+
+def test_errors_have_names_and_func_reaches_the_rest_of_the_driver(daemon, start, version):
+    decoy = library("plugin", "libdecoy.so", "-Dtwice=cuDriverGetVersion")
+    job = start("ctypes_caller.py", decoy, rigs.real_driver(version))
+    daemon.attach(job.pid, probes=["cuda"], funcs=["cuDriverGetVersion"])
+    code = int(job.ask("((cuda := CDLL('libcuda.so.1')).cuDriverGetVersion(zeros), cuda.cuCtxSynchronize())[1]"))
+    calls = daemon.calls(daemon.detach(job.pid))
+    assert calls["cuDriverGetVersion"]["count"] == 1
+    assert (code, calls["cuCtxSynchronize"]["error_names"]) == (3, {"CUDA_ERROR_NOT_INITIALIZED": 1})

@@ -115,7 +115,6 @@ def test_a_32_bit_program(daemon, start):
         (["--func", "hooked", "--func", "absent"], "UnknownSymbol", "no absent"),
         (["--func", "std::sort"], "UnknownSymbol", "mangled"),
         (["--func", "libc:"], "UnknownSymbol", "SYMBOL"),
-        (["--probe", "cuda"], "NothingToProbe", "libcuda.so.1 is not loaded"),
     ],
 )
 def test_what_is_not_there_is_refused_without_a_stop(own_daemon, start, arguments, name, words):
@@ -125,6 +124,11 @@ def test_what_is_not_there_is_refused_without_a_stop(own_daemon, start, argument
     assert error["name"] == name and words in error["message"]
     assert switches(job) == before
     assert not own_daemon.journals() and not own_daemon.json("list")["recordings"]
+
+
+def test_a_static_program_to_which_no_probe_applies(daemon, start):
+    error = refusal(daemon, start(build("obedient", "-static", toolchain="gcc")).pid, "--probe", "cuda")
+    assert error["name"] == "NothingToProbe" and "libcuda.so.1 is not loaded" in error["message"]
 
 
 def test_an_unknown_probe_lists_the_known(daemon, start):
@@ -150,7 +154,9 @@ def test_inspect_only_reads(daemon, start):
     assert switches(job) == before
     assert (target["state"], target["threads"]) == ("detached", 1)
     assert not any(probe["active"] for probe in target["probes"].values())
-    assert "mmap" in target["probes"]["mem"]["functions"]
+    assert {"name": "mmap", "library": "libc.so.6", "patcher": "inline", "reason": None} in target["probes"]["mem"][
+        "hooks"
+    ]
     assert "libc.so.6" in [library["name"] for library in target["libraries"]]
 
 

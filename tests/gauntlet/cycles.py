@@ -42,7 +42,7 @@ def check_recording(daemon, target, hazard):
     path, name, count = daemon.path_of(target), hazard.funcs[0].rpartition(":")[2], 0
     with path.open("rb") as file:
         for stream, events in Reader(file, str(path)).batches():
-            (hook,) = (hook for hook in stream.hooks.values() if hook.name == name)
+            hook, *_ = (hook for hook in stream.hooks.values() if hook.name == name)
             first_arguments = hook.fields[0].values(events)[events["hook"] == hook.id]
             count += len(first_arguments)
             if (first_arguments == np.uint64(MARK_OF_A_CHILD)).any():
@@ -61,6 +61,12 @@ def finish(daemon, job, hazard, target):
 def plain(daemon, job, hazard):
     attach(daemon, job, hazard)
     job.ask()
+    finish(daemon, job, hazard, daemon.detach(job.pid))
+
+
+def long_enough_to_follow(daemon, job, hazard):
+    attach(daemon, job, hazard)
+    job.ask("take-your-time")
     finish(daemon, job, hazard, daemon.detach(job.pid))
 
 

@@ -10,11 +10,14 @@ from pathlib import Path
 
 import psutil
 
+from attachd.probes import PROBES
 from attachd.tracer.x86_64 import SYSCALL_NUMBERS
 from tests.gauntlet import cycles
+from tests.rigs.fetch import DRIVERS
 from tests.support import rigs
-from tests.support.build import TARGETS, build
+from tests.support.build import TARGETS, build, simulated_driver
 from tests.support.jobs import Job
+from tests.support.rigs import MPI_ENVIRONMENT
 
 NOBODY = 65534
 
@@ -26,7 +29,7 @@ class Hazard:
     launch: Callable[[Path], Job]  # given a scratch folder
     cycle: Callable = cycles.plain
     funcs: tuple = ("hooked",)
-    probes: tuple = ("mem",)
+    probes: tuple = tuple(PROBES)
     refusal: str | None = None
     for_peers: bool = False
 
@@ -109,6 +112,16 @@ def matmul(_):
     return Job.python("matmul.py")
 
 
+def mpi_job(_):
+    """Without mpirun, Open MPI makes a job of one rank."""
+    return Job(build("mpi_storm", toolchain="mpicc"), env=MPI_ENVIRONMENT)
+
+
+def gloo_job(_):
+    rigs.module("torch")
+    return Job.python("gloo_storm.py")
+
+
 def server(name, package):
     def launch(folder):
         job = Job(sys.executable, TARGETS / "server_load.py", rigs.program(name, package), folder)
@@ -145,6 +158,7 @@ PLACES = "replaced on disk; another user's; container"
 LIMITS = "out of descriptors or address space; MDWE"
 SECCOMP = "under seccomp"
 FATAL = "under seccomp that would kill (must refuse)"
+LIBRARIES = "in CUDA, NCCL, MPI or gloo; reloading them; GOT-patched"
 PROGRAMS = "Redis, nginx, CPython, Node, JVM"
 
 HAZARDS = [
@@ -184,6 +198,22 @@ HAZARDS = [
     *(Hazard(CHILDREN, how, program("children", how), funcs=IN_CALLS) for how in ("fork", "vfork", "spawn")),
     Hazard(CHILDREN, "exec", program("execs"), cycles.across_execs),
     Hazard(CHILDREN, "exit", program("obedient"), cycles.exiting),
+    Hazard(LIBRARIES, "cuda-storm", lambda _: Job(build("in_libraries", "-ldl"), "stay", simulated_driver())),
+    Hazard(
+        LIBRARIES,
+        "real-cuda-storm",
+        lambda _: Job(build("in_libraries", "-ldl"), "stay", rigs.real_driver(DRIVERS[-1])),
+    ),
+    Hazard(LIBRARIES, "nccl-storm", lambda _: Job(build("in_libraries", "-ldl"), "stay", rigs.real_nccl())),
+    Hazard(
+        LIBRARIES,
+        "reloading",
+        lambda _: Job(build("in_libraries", "-ldl"), "reload", simulated_driver()),
+        cycles.long_enough_to_follow,
+    ),
+    Hazard(LIBRARIES, "got-storm", program("got_storm", flags=("-fno-builtin",)), funcs=("hooked", "strlen")),
+    Hazard(LIBRARIES, "mpi", mpi_job, funcs=WRITE),
+    Hazard(LIBRARIES, "gloo", gloo_job, funcs=WRITE),
     Hazard("stopped by Ctrl-Z", "ctrl-z", program("obedient"), cycles.stopped),
     Hazard("inside a hooked call at detach", "inside-hook", program("obedient"), cycles.returning_late, IN_CALLS),
     *(escape(how, how) for how in ("throw", "longjmp", "cancel", "backtrace")),

@@ -1,6 +1,7 @@
 """The main job on a real card: `make test-gpu`."""
 
 import importlib.util
+import json
 import shutil
 import subprocess
 
@@ -33,6 +34,7 @@ def launches_in_two_attachments(daemon, job):
         assert job.snapshot()["code bytes"].items() >= before["code bytes"].items()
         assert (report["dropped"], report["complete"]) == (0, True)
         assert not any(call["errors"] for call in report["calls"] if "Launch" in call["name"])
+        assert not any(kernel["name"].startswith("0x") for kernel in report["kernels"])
         counts.append(sum(kernel["count"] for kernel in report["kernels"]))
     return counts
 
@@ -59,3 +61,32 @@ def test_a_program_with_static_cudart(daemon, start, tmp_path):
     job = start(program)
     assert job.ask("run") == str(10_000 * 2 * 32)
     assert launches_in_two_attachments(daemon, job) == [10_000, 10_000]
+
+
+def test_names_and_memory_agree_with_torch(daemon, start):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs torch with CUDA: run `make test-gpu`")
+    job = start("gpu_launches.py", "torch")
+    (device,) = daemon.inspect(job.pid)["devices"] or [None]  # NVML shows no PIDs from inside a container
+    daemon.attach(job.pid)
+    job.ask("run")
+    grown = int(job.ask("grow"))
+    report = daemon.report(daemon.detach(job.pid))
+    (memory,) = (row for row in report["memory"] if row["kind"] == "device")
+    assert memory["net_bytes"] == grown > 0
+    assert memory["baseline_bytes"] == (device and device["used_bytes"])
+    ours = {kernel["name"] for kernel in report["kernels"] if not kernel["name"].startswith("_Z")}
+    assert ours and ours <= set(json.loads(job.ask("names")))
+
+
+def test_nccl_and_graphs_on_the_card(daemon, start):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs torch with CUDA: run `make test-gpu`")
+    job = start("gpu_launches.py", "torch")
+    result = job.ask("collectives")
+    daemon.attach(job.pid)
+    assert job.ask("collectives") == result
+    job.ask("graph")  # captured with our hooks, and their queries, in place
+    calls = daemon.calls(daemon.detach(job.pid))
+    assert (calls["ncclAllReduce"]["count"], calls["ncclAllReduce"]["bytes"]) == (10, 10 * 4096)
+    assert sum(call["count"] for name, call in calls.items() if name.startswith("cuGraphLaunch")) == 5

@@ -15,12 +15,15 @@ from tests.support.build import ZIG
 
 def test_the_header_and_its_mirror_agree():
     facts = {name: value for name, value in vars(layout).items() if name.isupper() and type(value) is int}
-    facts["offsetof(struct frame, start)"] = facts.pop("FRAME_TAIL_OFFSET")
+    facts["PRIVATE_OFFSET + offsetof(struct private, bound)"] = facts.pop("BOUND_OFFSET")
+    facts |= {"offsetof(struct frame, early)": 88, "offsetof(struct frame, hook)": 104}
     facts["offsetof(struct config, pid)"] = facts.pop("TOKEN_BYTES")
     facts |= {
         member.name: member.value for kind in (layout.HookKind, layout.HookFlag, layout.CaptureOp) for member in kind
     }
-    facts |= {f"sizeof(struct {name.lower()})": getattr(layout, name).size for name in ("CAPTURE", "HOOK", "CONFIG")}
+    facts |= {
+        f"sizeof(struct {name.lower()})": getattr(layout, name).size for name in ("CAPTURE", "HOOK", "CONFIG", "FRAME")
+    }
     records = {"event": layout.RING_EVENT, "open_call": layout.OPEN_CALL, "ring": layout.RING, "shared": layout.SHARED}
     for name, record in records.items():
         facts[f"sizeof(struct {name})"] = record.itemsize

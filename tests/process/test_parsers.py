@@ -7,10 +7,11 @@ import pytest
 
 from attachd.interposer.image import load_image
 from attachd.process import procfs
-from attachd.process.elf import STT_FUNC, BadElf, LoadedElf, SymbolTable
+from attachd.process.elf import BadElf, LoadedElf, read_symtab
 from attachd.process.handle import Process
 from attachd.process.maps import Maps
 from attachd.process.modules import ProcessView
+from attachd.process.symbols import STT_FUNC
 from tests.support.build import build
 
 
@@ -59,6 +60,7 @@ def test_a_damaged_object_in_memory_raises_only_what_callers_expect():
         with suppress(OSError, BadElf):
             elf = LoadedElf(reader(mutated), 0)
             found += elf.exported(b"hook_entry") is not None
+            assert elf.slots_for(b"absent") == [] and elf.dynamic_symbols.function_at(-1 % 2**63) != ()
             assert elf.soname is None or len(elf.soname) <= 256
             assert elf.build_id is None or isinstance(elf.build_id, str)
     assert 0 < found < 3000
@@ -68,7 +70,7 @@ def test_a_damaged_file_raises_only_what_callers_expect():
     data, found = build("obedient").read_bytes(), 0
     for mutated in mutations(data, 8, 1500, [range(64), range(len(data) - 2000, len(data))]):
         with suppress(OSError, BadElf):
-            found += len(SymbolTable(reader(mutated), 0).named(b"hooked"))
+            found += len(read_symtab(reader(mutated), 0).named(b"hooked"))
     assert 0 < found < 1500
 
 

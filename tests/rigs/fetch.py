@@ -10,7 +10,7 @@ DRIVERS = ("575.57.08", "590.48.01", "595.45.04")
 FROM_CONDA_FORGE = {f"driver-{version}": f"cuda-compat-impl={version}" for version in DRIVERS}
 FROM_CONDA_FORGE["glibc-2.17"] = "sysroot_linux-64=2.17"
 FROM_CONDA_FORGE["libgcc"] = "libgcc"  # built for an old glibc, like the copies in conda and in wheels
-FROM_PYPI = {"cuda-headers": "nvidia-cuda-runtime>=13.2,<14"}
+FROM_PYPI = {"cuda-headers": "nvidia-cuda-runtime>=13.2,<14", "nccl": "nvidia-nccl-cu13"}
 
 
 def fetch(name, command_for):

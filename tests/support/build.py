@@ -18,6 +18,8 @@ WARNINGS = ("-Wall", "-Wextra", "-Werror")
 def _compiler(toolchain, source):
     if toolchain == "gcc":
         return [rigs.program("g++" if source.suffix == ".cc" else "gcc")]
+    if toolchain == "mpicc":
+        return [rigs.program("mpicc", "libopenmpi-dev and openmpi-bin")]
     if toolchain == "musl-gcc":
         return [rigs.program("musl-gcc", "musl-tools")]
     return [*ZIG, "c++" if source.suffix == ".cc" else "cc", "-target", toolchain, "-fno-sanitize=all"]
@@ -38,3 +40,16 @@ def build(name, *flags, toolchain="x86_64-linux-gnu.2.17"):
         assert result.returncode == 0, result.stderr
         partial.replace(output)
     return output
+
+
+def library(name, soname, *flags, **options):
+    """Under its soname, in a folder of its own."""
+    built = build(name, "-shared", "-fPIC", f"-Wl,-soname,{soname}", *flags, **options)
+    link = built.with_name(soname)
+    if not link.exists():
+        link.hardlink_to(built)
+    return link
+
+
+def simulated_driver():
+    return library("simulated_cuda", "libcuda.so.1", "-Wl,-Bsymbolic")

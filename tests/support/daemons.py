@@ -131,12 +131,16 @@ class Daemon:
             reader = Reader(file, "recording")
             events = np.concatenate([np.zeros(0, EVENT), *(batch for _, batch in reader.batches())])
         (stream,) = reader.streams.values()
-        (hook,) = (hook for hook in stream.hooks.values() if hook.name == name)
-        events = events[events["hook"] == hook.id]
+        hook, *_ = hooks = [hook for hook in stream.hooks.values() if hook.name == name]
+        events = events[np.isin(events["hook"], [each.id for each in hooks])]
         events = events[events["start"].argsort(kind="stable")]
         columns = {key: events[key].tolist() for key in ("start", "duration", "result", "site", "thread")}
         columns |= {"event_flags": events["flags"].tolist()} | {f.name: f.values(events).tolist() for f in hook.fields}
         return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
+
+    def inspect(self, pid):
+        with self.client() as client:
+            return client.inspect(pid)
 
     def journals(self):
         return list((self.state / "journal").iterdir())

@@ -12,6 +12,14 @@ import pytest
 from attachd.tracer.seccomp import can_read_filters
 from tests.rigs.fetch import RIGS
 
+MPI_ENVIRONMENT = {
+    "OMPI_ALLOW_RUN_AS_ROOT": "1",
+    "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
+    "OMPI_MCA_btl": "self,vader",  # shared memory: nothing leaves the machine
+    "OMPI_MCA_oob_tcp_if_include": "lo",
+    "OMPI_MCA_ess_singleton_isolated": "1",
+}
+
 
 def need(present, remedy):
     if not present:
@@ -42,6 +50,10 @@ def fetched(name, pattern):
 
 def real_driver(version):
     return fetched(f"driver-{version}", "cuda-compat/libcuda.so.1")
+
+
+def real_nccl():
+    return fetched("nccl", "**/libnccl.so.2")
 
 
 def root():

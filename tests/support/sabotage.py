@@ -12,8 +12,8 @@ from pathlib import Path
 from attachd.attachment import cleanup, removal, selection
 from attachd.interposer import mapping
 from attachd.interposer.layout import HookFlag, HookKind
-from attachd.patching.inline import Patch
 from attachd.patching.journal import Journal
+from attachd.patching.patch import Patch
 from attachd.process.memory import Memory
 from attachd.process.transfers import TransferWatch
 from attachd.recording.writer import Writer

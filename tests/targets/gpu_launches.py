@@ -1,9 +1,11 @@
-"""A job on a real GPU. `run` does a fixed piece of work; `profile` does it under torch.profiler."""
+"""A job on a real GPU. Each line of input names one of COMMANDS."""
 
 import hashlib
+import json
 import sys
 
 import torch
+import torch.distributed
 
 
 def torch_work():
@@ -35,15 +37,42 @@ def run():
     return hashlib.sha256(result.cpu().numpy().tobytes()).hexdigest()
 
 
-def profile():
+def kernel_names():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profiler:
         run()
     on_device = (event for event in profiler.events() if event.device_type == torch.autograd.DeviceType.CUDA)
-    return sum(not event.name.startswith(("Memcpy", "Memset")) for event in on_device)
+    return [event.name for event in on_device if not event.name.startswith(("Memcpy", "Memset"))]
 
 
+def grow():
+    before = torch.cuda.memory_reserved()
+    kept.append(torch.empty(256 << 20, dtype=torch.uint8, device="cuda"))
+    return torch.cuda.memory_reserved() - before
+
+
+def collectives():
+    if not torch.distributed.is_initialized():
+        torch.distributed.init_process_group("nccl", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    values = torch.ones(1024, device="cuda")
+    for _ in range(10):
+        torch.distributed.all_reduce(values)
+    return values.sum().item()
+
+
+def graph():
+    values, captured = torch.zeros(8, device="cuda"), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(captured):
+        values += 1
+    for _ in range(5):
+        captured.replay()
+    assert values.sum().item() == 40
+
+
+kept = []
+COMMANDS = {"run": run, "grow": grow, "collectives": collectives, "graph": graph}
+COMMANDS |= {"profile": lambda: len(kernel_names()), "names": lambda: json.dumps(kernel_names())}
 run()
 run()
 print("ready", flush=True)
 for line in sys.stdin:
-    print("ok", profile() if line.strip() == "profile" else run(), flush=True)
+    print("ok", COMMANDS[line.strip()](), flush=True)

@@ -5,7 +5,7 @@ import argparse
 from attachctl._arguments import pid
 from attachctl._client import Client
 from attachctl._commands import Outcome
-from attachctl._display import probe_lines, table, target_line
+from attachctl._display import in_flight_lines, probe_lines, size, table, target_line
 from attachctl._types import Target
 
 
@@ -30,7 +30,29 @@ def _lines(target: Target) -> list[str]:
         lines.append(f"threads: {threads:,}")
     if target["probes"]:
         lines += ["probes:", *probe_lines(target)]
+    for heading, section in (("hooks", _hook_lines(target)), ("devices", _device_lines(target))):
+        lines += [f"{heading}:", *(f"  {line}" for line in section)] if section else []
+    if in_flight := target.get("in_flight"):
+        lines += ["calls in flight:", *(f"  {line}" for line in in_flight_lines(in_flight))]
     if libraries := target.get("libraries"):
         rows = table(("name", "path"), ((library["name"], library["path"]) for library in libraries))
         lines += ["libraries:", *(f"  {row}" for row in rows[1:])]
     return lines
+
+
+def _hook_lines(target: Target) -> list[str]:
+    """Inline hooks, which are most, are only counted; --json lists them."""
+    hooks = [hook for probe in target["probes"].values() for hook in probe["hooks"]]
+    others = [(h["name"], h["library"], h["patcher"] or "none", h["reason"]) for h in hooks if h["patcher"] != "inline"]
+    if not hooks:
+        return []
+    return [f"{len(hooks) - len(others)} inline", *table(("name", "library", "patcher", "reason"), others)[1:]]
+
+
+def _device_lines(target: Target) -> list[str]:
+    if (devices := target.get("devices", [])) is None:
+        return ["unknown: NVML does not answer"]
+    rows = [
+        (d["index"], d["name"], d["uuid"], "?" if d["used_bytes"] is None else size(d["used_bytes"])) for d in devices
+    ]
+    return table((">index", "name", "uuid", ">used"), rows)[1:]

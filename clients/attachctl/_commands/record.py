@@ -8,10 +8,11 @@ from contextlib import nullcontext
 from attachctl._arguments import add_output, add_targets, add_what
 from attachctl._client import Client
 from attachctl._commands import Outcome, attach_as_asked, recordings_of
-from attachctl._display import report_lines, target_lines
+from attachctl._display import target_lines
 from attachctl._output import Output
 from attachctl._progress import Interrupts, Progress
 from attachctl._report import report_on
+from attachctl._report_text import report_lines
 from attachctl._types import Target
 from attachd.protocol.errors import Error
 from attachd.protocol.text import printable

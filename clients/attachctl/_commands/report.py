@@ -3,8 +3,8 @@
 import argparse
 
 from attachctl._commands import Outcome
-from attachctl._display import report_lines
 from attachctl._report import report
+from attachctl._report_text import report_lines
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

@@ -64,6 +64,12 @@ int cuModuleGetFunction(void **function, void *from, const char *name)
     return SUCCESS;
 }
 
+int cuFuncGetName(const char **name, void *function)
+{
+    *name = "add_one";
+    return function == &add_one ? SUCCESS : INVALID_HANDLE;
+}
+
 int cuMemAlloc_v2(void **address, size_t size)
 {
     if (!size)

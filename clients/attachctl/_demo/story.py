@@ -9,8 +9,9 @@ from contextlib import contextmanager, suppress
 from attachctl._client import Client
 from attachctl._commands import Outcome, recordings_of
 from attachctl._demo.snapshot import snapshot
-from attachctl._display import report_lines, target_lines
+from attachctl._display import target_lines
 from attachctl._report import report_on
+from attachctl._report_text import report_lines
 from attachd.protocol.errors import Error
 from attachd.protocol.framing import Json
 

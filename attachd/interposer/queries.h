@@ -1,0 +1,138 @@
+/* What an event needs that is not among the call's arguments.
+ *
+ * A query is the one place where a hook calls the job's code. It comes after the real call has succeeded,
+ * so that the handle is known to be good; once for each handle; and with our hooks off for the thread.
+ */
+#pragma once
+#include "region.h"
+#include "rings.h"
+
+#define TABLE_PROBES 8
+#define GENERATION_SHIFT 48
+
+static inline void forget_handles(const struct hook *hook)
+{
+    ADD(*(hook->flags & FORGETS_NAMES ? &PRIVATE->name_generation : &PRIVATE->size_generation), 1);
+}
+
+/* The number of this call among the communicator's since the attach, from 1; or 0 if the table is full. */
+static inline uint64_t next_in_sequence(uint64_t communicator)
+{
+    uint64_t key = ~communicator;
+    for (unsigned step = 0; step < TABLE_PROBES; step++) {
+        struct sequence *sequence = &PRIVATE->sequences[(hash(key) + step) % SEQUENCES];
+        uint64_t holder = 0;
+        if (SWAP_IF(sequence->communicator, &holder, key) || holder == key)
+            return ADD(sequence->calls, 1) + 1;
+    }
+    return 0;
+}
+
+__attribute__((noinline)) static uint64_t early_value(const struct hook *hook, const struct frame *frame)
+{
+    const struct capture *capture = &hook->captures[hook->early - 1];
+    if (capture->op == SEQUENCE)
+        return next_in_sequence(source_of(capture, frame));
+    return hook->helpers[0] ? *(const volatile uint64_t *)hook->helpers[0] : 0;
+}
+
+/* The entry that holds the key; else an empty one; else the first, to be replaced. */
+static inline struct known *entry_for(uint64_t key)
+{
+    for (unsigned step = 0; step < TABLE_PROBES; step++) {
+        struct known *entry = &PRIVATE->handles[(hash(key) + step) % KNOWN_HANDLES];
+        if ((entry->check ^ entry->value) == key || !entry->check)
+            return entry;
+    }
+    return &PRIVATE->handles[hash(key) % KNOWN_HANDLES];
+}
+
+static inline bool send_name(uint32_t thread, uint64_t kernel, const char *name)
+{
+    uint64_t length = 0;
+    while (length < MAX_NAME_BYTES && ((const volatile char *)name)[length])
+        length++;
+    for (uint64_t offset = 0; offset < length;) {
+        uint32_t sequence;
+        struct event *piece = reserve_event(thread, &sequence);
+        if (!piece)
+            return false;
+        piece->hook = NAME_HOOK;
+        piece->result = (int64_t)kernel;
+        piece->site = length;
+        piece->duration = offset;
+        for (size_t index = 0; index < sizeof piece->arguments; index++, offset++)
+            piece->arguments[index] = offset < length ? (uint8_t)name[offset] : 0;
+        publish_event(piece, sequence);
+    }
+    return true;
+}
+
+/* A launch takes a CUfunction or a CUkernel, and only the matching function knows the name. */
+static inline bool name_kernel(const struct hook *hook, uint32_t thread, uint64_t handle, uint64_t key)
+{
+    for (unsigned index = 0; index < 2; index++) {
+        int (*get_name)(const char **, uint64_t) = (int (*)(const char **, uint64_t))hook->helpers[index];
+        const char *name = NULL;
+        if (get_name && get_name(&name, handle) == 0 && name)
+            return send_name(thread, key, name);
+    }
+    return true;
+}
+
+static inline uint64_t size_of_type(const struct hook *hook, uint64_t handle)
+{
+    int (*get_size)(uint64_t, int *) = (int (*)(uint64_t, int *))hook->helpers[0], size = 0;
+    return get_size && get_size(handle, &size) == 0 && size > 0 ? (uint64_t)size : 0;
+}
+
+__attribute__((noinline)) static uint64_t ask_library(const struct hook *hook, uint32_t thread, uint64_t handle,
+                                                      uint64_t key)
+{
+    int *(*errno_location)(void) = (int *(*)(void))CONFIG->errno_location;
+    int saved_errno = errno_location ? *errno_location() : 0;
+    uint64_t value = key;
+    bool settled = true;
+    note_of(thread)->querying = thread;
+    if (hook->captures[hook->query - 1].op == KERNEL_NAME)
+        settled = name_kernel(hook, thread, handle, key);
+    else
+        value = size_of_type(hook, handle);
+    note_of(thread)->querying = 0;
+    if (errno_location)
+        *errno_location() = saved_errno;
+    if (settled)
+        *entry_for(~key) = (struct known){~key ^ value, value};
+    return value;
+}
+
+/* MPI ignores the datatype of a buffer that is unused, and asking about an invalid one aborts the job. */
+static inline bool type_is_significant(const struct capture *capture, const struct frame *frame)
+{
+    int64_t buffer = (int64_t)argument(frame, capture->source - 2u);
+    bool in_place = capture->member && (buffer == 1 || buffer == -1); /* Open MPI's mark, and MPICH's */
+    bool bystander = capture->other && (int)argument(frame, capture->other) < 0;
+    return (int)argument(frame, capture->source - 1u) > 0 && !in_place && !bystander;
+}
+
+__attribute__((noinline)) static uint64_t size_of_segment(uint64_t id)
+{
+    enum { IPC_STAT = 2, SHM_SEGSZ = 6 };
+    uint64_t status[16];
+    return system_call(SYS_SHMCTL, (long)id, IPC_STAT, (long)status, 0) == 0 ? status[SHM_SEGSZ] : 0;
+}
+
+static inline uint64_t query(uint32_t thread, const struct frame *frame, int64_t result)
+{
+    const struct hook *hook = &HOOKS[frame->hook];
+    const struct capture *capture = &hook->captures[hook->query - 1];
+    uint64_t handle = source_of(capture, frame);
+    if (capture->op == SEGMENT_SIZE)
+        return result == -1 ? 0 : size_of_segment(handle);
+    bool is_kernel = capture->op == KERNEL_NAME;
+    if (result != 0 || !handle || !(is_kernel || type_is_significant(capture, frame)))
+        return is_kernel ? handle : 0;
+    uint64_t key = handle ^ LOAD(*(is_kernel ? &PRIVATE->name_generation : &PRIVATE->size_generation)) << GENERATION_SHIFT;
+    struct known found = *entry_for(~key);
+    return (found.check ^ found.value) == ~key ? found.value : ask_library(hook, thread, handle, key);
+}

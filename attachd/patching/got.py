@@ -1,0 +1,84 @@
+"""The GOT patcher, for functions whose first bytes cannot be moved.
+
+It redirects the slots through which other modules call a function, and goes on to whatever each slot
+held: the version, IFUNC choice or preloaded wrapper that the loader picked. It cannot see a call through
+a pointer, or from within the library.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from attachd.interposer.placement import ANYWHERE
+from attachd.patching.patch import Route
+from attachd.patching.x86_64 import reads_slot
+from attachd.process.elf import PF_X, PT_LOAD
+from attachd.process.modules import Module, ProcessView
+from attachd.process.symbols import STT_FUNC
+
+NAME = "got"
+
+_SCAN_BYTES = 16 << 20
+
+
+@dataclass(frozen=True)
+class Slot:
+    address: int
+    found: bytes
+    target: int
+    bindings: tuple[tuple[int, int], ...]
+    rebinds: bool
+    patcher = NAME
+    reach = ANYWHERE
+
+    def route(self, entry: int, trampoline: int) -> Route:
+        return Route(entry.to_bytes(8, "little"), self.target)
+
+
+class Importers(NamedTuple):
+    slots: list[Slot]
+    # Modules that take the function's address from their slot. They would keep ours past the detach.
+    skipped: list[str]
+    # A module is loaded, but the loader has not filled its slot yet.
+    unsettled: bool
+
+
+def find_slots(view: ProcessView, name: str, taken: set[int]) -> Importers:
+    """Leaves out the slots in `taken`, which are ours already."""
+    definers = [module for module in view.modules if module.definitions(name)]
+    slots, skipped, unsettled = [], [], False
+    for module in view.modules:
+        for address, only_for_calls in module.slots_for(name):
+            mapping, found = view.maps.at(address), view.memory.peek(address, 8)
+            if address in taken or address % 8 or not mapping or mapping.permissions[3] != "p" or len(found) < 8:
+                continue
+            code = view.maps.at(int.from_bytes(found, "little"))
+            if not code or "x" not in code.permissions:
+                unsettled = True
+            elif not only_for_calls and _takes_address(view, module, address):
+                skipped.append(module.name)
+            else:
+                slots.append(_slot(module, name, address, found, definers, writable="w" in mapping.permissions))
+    return Importers(slots, skipped, unsettled)
+
+
+def _slot(importer: Module, name: str, address: int, found: bytes, definers: list[Module], *, writable: bool) -> Slot:
+    value = int.from_bytes(found, "little")
+    is_own_definition = any(symbol.address == value for symbol in importer.definitions(name))
+    if not (writable and importer.start <= value < importer.end) or is_own_definition:
+        return Slot(address, found, value, (), rebinds=False)
+    # Still lazy: it leads to the importer's PLT, and from there to the loader, which would overwrite us.
+    bindings = tuple((module.start, module.end) for module in definers)
+    match [symbol for module in definers for symbol in module.definitions(name)]:
+        case [only] if only.type == STT_FUNC:
+            return Slot(address, found, only.address, bindings, rebinds=False)
+    return Slot(address, found, value, bindings, rebinds=True)  # the choice is the loader's to make
+
+
+def _takes_address(view: ProcessView, module: Module, slot: int) -> bool:
+    for segment in module.elf.of_type(PT_LOAD):
+        for start in range(segment.address, segment.end if segment.flags & PF_X else 0, _SCAN_BYTES):
+            size = min(_SCAN_BYTES + 8, segment.end - start)  # overlapping, for an instruction on the seam
+            code = view.memory.peek(start, size)
+            if len(code) < size or reads_slot(code, start, slot):
+                return True
+    return False

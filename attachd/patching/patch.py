@@ -1,0 +1,90 @@
+"""What both patchers have in common: a place that can lead to a hook, and the patch that makes it so."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+from typing import NamedTuple, Protocol
+
+from attachd.process.maps import Maps
+from attachd.process.memory import Memory
+
+
+class Route(NamedTuple):
+    """How calls get to a hook, and from there to the function."""
+
+    replacement: bytes
+    target: int
+    trampoline: bytes = b""
+    # The instructions that begin inside the replaced bytes, each with its copy in the trampoline.
+    moves: tuple[tuple[int, int], ...] = ()
+
+
+class Place(Protocol):
+    @property
+    def patcher(self) -> str: ...
+
+    @property
+    def address(self) -> int: ...
+
+    @property
+    def found(self) -> bytes:
+        """The bytes from `address` on that the plan relies on."""
+
+    @property
+    def reach(self) -> range:
+        """Where the hook's entry and trampoline may lie."""
+
+    @property
+    def bindings(self) -> tuple[tuple[int, int], ...]:
+        """If the loader may yet write here: the spans of the libraries to which it could point."""
+
+    @property
+    def rebinds(self) -> bool:
+        """Whether the first call will pass through the loader."""
+
+    def route(self, entry: int, trampoline: int) -> Route: ...
+
+
+class PatchState(Enum):
+    OURS = auto()
+    ABSENT = auto()
+    OVERWRITTEN = auto()
+
+
+@dataclass(frozen=True)
+class Patch:
+    name: str
+    hook: int
+    patcher: str
+    address: int
+    original: bytes
+    replacement: bytes
+    inode: int
+    file_offset: int
+    # An answer to the unwinder, which goes in first and comes out last.
+    for_unwinder: bool
+    moves: tuple[tuple[int, int], ...]
+    bindings: tuple[tuple[int, int], ...]
+    # Gone from the job with its library. Only an older fork can still hold it.
+    retired: bool = False
+
+    def state(self, memory: Memory) -> PatchState:
+        found = memory.peek(self.address, len(self.replacement))
+        if found == self.replacement:
+            return PatchState.OURS
+        bound_by_loader = any(start <= int.from_bytes(found, "little") < end for start, end in self.bindings)
+        return PatchState.ABSENT if bound_by_loader or found in (self.original, b"") else PatchState.OVERWRITTEN
+
+    def library_is_loaded(self, maps: Maps) -> bool:
+        return file_position(maps, self.address) == (self.inode, self.file_offset)
+
+    def apply(self, memory: Memory) -> None:
+        memory.write(self.address, self.replacement)
+
+    def undo(self, memory: Memory) -> None:
+        if self.state(memory) is PatchState.OURS:
+            memory.write(self.address, self.original)
+
+
+def file_position(maps: Maps, address: int) -> tuple[int, int]:
+    mapping = maps.at(address)
+    return (mapping.inode, mapping.offset + address - mapping.start) if mapping else (-1, -1)

@@ -1,0 +1,40 @@
+"""`gloo`: PyTorch's collectives on the CPU.
+
+A collective's size and context lie in a private structure, which we do not read. The bytes show in the
+sends and receives of the TCP transport, which collectives use too; and one sequence counts all collectives.
+"""
+
+from attachd.probes.declare import Bytes, Hook, Int, Parameter, Probe, Sequence, Skip, Word, named_or_exporting
+
+_BUFFER = "_ZN4gloo9transport3tcp13UnboundBuffer"
+_WAIT = "EPiNSt6chrono8durationIlSt5ratioILl1ELl1000EEEE"
+
+
+def collective(name: str, const: str = "") -> Hook:
+    options = f"{name.capitalize()}Options"
+    return Hook(f"_ZN4gloo{len(name)}{name}ER{const}NS_{len(options)}{options}E", Sequence(0), shown_as=f"gloo::{name}")
+
+
+def transport(name: str, signature: str, *parameters: Parameter) -> Hook:
+    return Hook(f"{_BUFFER}{len(name)}{name}{signature}", Skip, *parameters, shown_as=f"gloo::{name}")
+
+
+HOOKS = (
+    collective("allreduce", const="K"),
+    *map(collective, ("allgather", "allgatherv", "alltoall", "alltoallv", "barrier", "broadcast")),
+    *map(collective, ("gather", "reduce", "scatter")),
+    transport("send", "Eimmm", Int("peer"), Word("slot"), Skip, Bytes("size")),
+    transport("recv", "Eimmm", Int("peer"), Word("slot"), Skip, Bytes("size")),
+    transport("recv", "ESt6vectorIiSaIiEEmmm", Skip, Word("slot"), Skip, Bytes("size")),  # from any of several
+    transport("waitSend", _WAIT, Skip, Word("timeout_ms")),
+    transport("waitRecv", _WAIT, Skip, Word("timeout_ms")),
+)
+
+PROBE = Probe(
+    "gloo",
+    "gloo",
+    named_or_exporting("libgloo", HOOKS[0].symbol),
+    "never",
+    HOOKS,
+    records_internal_calls=lambda _: True,
+)

@@ -1,0 +1,75 @@
+"""`mpi`: collectives, sends and receives. Handles are pointers in Open MPI, and ints in MPICH and its kin."""
+
+from attachd.interposer.layout import CaptureOp, HookFlag
+from attachd.probes.declare import Hook, Int, Parameter, Probe, Sequence, Skip, Value, named_or_exporting
+
+COMMUNICATOR = (Value("communicator", "address", narrows=True),)
+COLLECTIVE = COMMUNICATOR + Sequence(narrows=True)
+ROOT, PEER, TAG = Int("root"), Int("peer"), Int("tag")
+UNUSED_BUFFER = (Skip, Skip, Skip)
+VARYING_BUFFER = (Skip, Skip, Skip, Skip)
+
+
+def elements(*, root: int = 0, may_be_in_place: bool = False) -> tuple[Parameter, Parameter]:
+    """A count and a datatype. `root` is that argument's position: on an intercommunicator it can rule them out."""
+    size = Value(
+        "element_size",
+        "bytes",
+        size=4,
+        op=CaptureOp.TYPE_SIZE,
+        member=may_be_in_place,
+        other=root,
+        narrows=True,
+        helpers=("PMPI_Type_size",),
+    )
+    return (Value("count", "bytes", source_size=4, size=4),), (size,)
+
+
+def both(symbol: str, *parameters: Parameter) -> list[Hook]:
+    """The call, and its twin that does not block and takes a request too."""
+    return [Hook(f"MPI_{symbol}", *parameters), Hook(f"MPI_I{symbol.lower()}", *parameters, Skip)]
+
+
+MESSAGE = (Skip, *elements(), PEER, TAG, COMMUNICATOR)
+REDUCTION = (Skip, Skip, *elements(), Skip, COLLECTIVE)
+
+PROBE = Probe(
+    "mpi",
+    "libmpi.so",
+    named_or_exporting("libmpi", "PMPI_Allreduce"),
+    "nonzero",
+    (
+        *both("Barrier", COLLECTIVE),
+        *both("Bcast", Skip, *elements(root=3), ROOT, COLLECTIVE),
+        *both("Reduce", Skip, Skip, *elements(root=5), Skip, ROOT, COLLECTIVE),
+        *both("Allreduce", *REDUCTION),
+        *both("Scan", *REDUCTION),
+        *both("Exscan", *REDUCTION),
+        *both("Reduce_scatter_block", *REDUCTION),
+        *both("Reduce_scatter", *[Skip] * 5, COLLECTIVE),
+        *both("Gather", Skip, *elements(root=6, may_be_in_place=True), *UNUSED_BUFFER, ROOT, COLLECTIVE),
+        *both("Gatherv", Skip, *elements(root=7, may_be_in_place=True), *VARYING_BUFFER, ROOT, COLLECTIVE),
+        *both("Scatter", *UNUSED_BUFFER, Skip, *elements(root=6, may_be_in_place=True), ROOT, COLLECTIVE),
+        *both("Scatterv", *VARYING_BUFFER, Skip, *elements(root=7, may_be_in_place=True), ROOT, COLLECTIVE),
+        *both("Allgather", *UNUSED_BUFFER, Skip, *elements(), COLLECTIVE),
+        *both("Allgatherv", Skip, *elements(may_be_in_place=True), *VARYING_BUFFER, COLLECTIVE),
+        *both("Alltoall", *UNUSED_BUFFER, Skip, *elements(), COLLECTIVE),
+        *both("Alltoallv", *VARYING_BUFFER, *VARYING_BUFFER, COLLECTIVE),
+        *both("Alltoallw", *VARYING_BUFFER, *VARYING_BUFFER, COLLECTIVE),
+        *both("Send", *MESSAGE),
+        *both("Ssend", *MESSAGE),
+        *both("Bsend", *MESSAGE),
+        *both("Rsend", *MESSAGE),
+        Hook("MPI_Recv", *MESSAGE, Skip),
+        Hook("MPI_Irecv", *MESSAGE, Skip),
+        Hook("MPI_Sendrecv", *MESSAGE[:5], *UNUSED_BUFFER, Int("source"), Skip, COMMUNICATOR, Skip),
+        Hook("MPI_Sendrecv_replace", *MESSAGE[:5], Int("source"), Skip, COMMUNICATOR, Skip),
+        Hook("MPI_Probe", PEER, TAG, COMMUNICATOR, Skip),
+        Hook("MPI_Wait", Skip, Skip),
+        Hook("MPI_Waitall", Int("requests"), Skip, Skip),
+        Hook("MPI_Waitany", Int("requests"), Skip, Skip, Skip),
+        Hook("MPI_Waitsome", Int("requests"), Skip, Skip, Skip, Skip),
+        Hook("MPI_Type_free", Skip, flags=HookFlag.RESULT_IS_INT | HookFlag.FORGETS_SIZES),
+    ),
+    has_narrow_handles=lambda module: not module.exported("ompi_mpi_comm_world"),
+)

@@ -1,0 +1,50 @@
+"""A whole ELF symbol table, searched by name or by address."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+STT_FUNC, STT_GNU_IFUNC = 2, 10
+
+_ENTRY = np.dtype(
+    [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")]
+)
+_MAX_MATCHES = 10_000
+_MAX_NAME = 4096
+
+
+class Symbol(NamedTuple):
+    address: int
+    size: int
+    type: int
+
+
+class SymbolTable:
+    def __init__(self, entries: bytes, names: bytes, bias: int) -> None:
+        self._entries = np.frombuffer(entries, _ENTRY, len(entries) // _ENTRY.itemsize)
+        self._names = names
+        self._bias = bias
+
+    def indices_named(self, name: bytes) -> list[int]:
+        # The linker may store a name as the tail of a longer one.
+        offsets: list[int] = []
+        offset = -1
+        while len(offsets) < _MAX_MATCHES and (offset := self._names.find(name + b"\0", offset + 1)) >= 0:
+            offsets.append(offset)
+        return np.flatnonzero(np.isin(self._entries["name"], offsets)).tolist() if offsets else []
+
+    def named(self, name: bytes) -> list[Symbol]:
+        """Every distinct definition: static functions in different files may share a name."""
+        found = (entry for entry in self._entries[self.indices_named(name)] if entry["section"])
+        return sorted({Symbol(int(e["value"]) + self._bias, int(e["size"]), int(e["info"]) & 0xF) for e in found})
+
+    def function_at(self, address: int) -> tuple[bytes, int] | None:
+        """Its name and start. Of several names, the shortest, which is mostly the public one."""
+        entries = self._entries
+        inside = np.uint64((address - self._bias) % 2**64) - entries["value"] < entries["size"]
+        found = entries[inside & (entries["info"] & 0xF == STT_FUNC) & (entries["section"] != 0)][:16]
+        named = [(self._name_at(int(entry["name"])), int(entry["value"]) + self._bias) for entry in found]
+        return min(named, key=lambda each: len(each[0]), default=None)
+
+    def _name_at(self, offset: int) -> bytes:
+        return self._names[offset : offset + _MAX_NAME].partition(b"\0")[0]

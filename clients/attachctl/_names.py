@@ -1,0 +1,38 @@
+"""Names for people: of C++ symbols and of error codes."""
+
+import ctypes
+from contextlib import suppress
+from functools import cache
+
+_NCCL_RESULTS = (
+    *("ncclSuccess", "ncclUnhandledCudaError", "ncclSystemError", "ncclInternalError", "ncclInvalidArgument"),
+    *("ncclInvalidUsage", "ncclRemoteError", "ncclInProgress", "ncclTimeout"),
+)
+
+
+@cache
+def _runtime() -> ctypes.CDLL:
+    return ctypes.CDLL("libstdc++.so.6")  # numpy has loaded it already
+
+
+def demangled(symbol: str) -> str:
+    """The symbol as it is, if it is not C++ or the C++ runtime gives up on it."""
+    if symbol.startswith("_Z") and symbol.isascii():
+        with suppress(OSError, ValueError):
+            demangle = _runtime()["__cxa_demangle"]
+            demangle.restype = ctypes.c_void_p
+            if text := demangle(symbol.encode(), None, None, None):
+                symbol = ctypes.string_at(text).decode(errors="backslashreplace")
+                _runtime().free(ctypes.c_void_p(text))
+    return symbol
+
+
+def error_name(probe: str, code: int) -> str:
+    if probe in ("cuda", "gpu_mem"):
+        with suppress(ImportError, ValueError):
+            from cuda.bindings.driver import CUresult  # slow, so only when there is an error to name
+
+            return str(CUresult(code).name)
+    if probe == "nccl" and 0 <= code < len(_NCCL_RESULTS):
+        return _NCCL_RESULTS[code]
+    return f"error {code}"

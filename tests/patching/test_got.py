@@ -1,0 +1,79 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.support.build import TARGETS, build, library
+
+FUNCTIONS = ["unmovable", "versioned", "picked"]
+BINDINGS = {
+    "lazy": ["-Wl,-z,lazy"],
+    "full-relro": ["-Wl,-z,relro,-z,now"],
+    "no-plt": ["-fno-plt"],
+    "non-pie": ["-no-pie"],
+}
+
+
+def caller(*flags):
+    path = library("unmovable", "libunmovable.so", f"-Wl,--version-script={TARGETS}/unmovable.map", toolchain="gcc")
+    return build("got_caller", *flags, str(path), f"-Wl,-rpath,{path.parent}", toolchain="gcc")
+
+
+def words_in_program(pid):
+    maps = [line.split() for line in Path(f"/proc/{pid}/maps").read_text().splitlines()]
+    spans = [[int(edge, 16) for edge in line[0].split("-")] for line in maps if line[-1].endswith("got_caller")]
+    with open(f"/proc/{pid}/mem", "rb", buffering=0) as memory:
+        words = memoryview(b"".join(os.pread(memory.fileno(), end - start, start) for start, end in spans)).cast("Q")
+    return set(words)
+
+
+@pytest.mark.parametrize("called_before", [False, True])
+@pytest.mark.parametrize("binding", BINDINGS)
+def test_a_function_that_cannot_take_a_jump_is_hooked_through_the_got(daemon, start, binding, called_before):
+    job = start(caller(*BINDINGS[binding]))
+    if called_before:
+        job.ask()
+    job.ask("idle")
+    before, words = job.snapshot(), words_in_program(job.pid)
+
+    hooks = daemon.attach(job.pid, funcs=FUNCTIONS)["probes"]["func"]["hooks"]
+    assert [(hook["name"], hook["patcher"]) for hook in hooks] == [(name, "got") for name in FUNCTIONS]
+    assert "IFUNC" in daemon.run("inspect", job.pid).stdout
+    assert [job.ask(), job.ask()] == [str(3 * 331)] * 2
+    detached = daemon.try_detach(job.pid)
+
+    assert detached["state"] == "detached"
+    assert {name: call["count"] for name, call in daemon.calls(detached).items()} == {
+        "unmovable": 6,
+        "versioned": 12,
+        "picked": 6,
+    }
+    assert {event["result"] & 0xFFFF for event in daemon.events(detached, "versioned")} == {10, 20}
+    job.ask("idle")
+    assert (job.snapshot(), words_in_program(job.pid)) == (before, words)
+    assert job.ask() == str(3 * 331)
+
+
+def test_a_slot_from_which_the_job_takes_the_address_is_left_alone(daemon, start):
+    job = start(caller("-DKEEPS_ADDRESS"))
+    error = daemon.try_attach(job.pid, funcs=["unmovable"])["error"]
+    assert error["name"] == "CannotHook" and "no GOT slot that we can take" in error["message"]
+
+
+@pytest.mark.parametrize("binding", ["lazy", "full-relro"])
+def test_a_preloaded_wrapper_stays_in_the_chain(daemon, start, binding):
+    job = start(caller(*BINDINGS[binding]), env={"LD_PRELOAD": str(library("wrapper", "libwrapper.so", "-ldl"))})
+    daemon.attach(job.pid, funcs=["libunmovable:unmovable"])
+    assert job.ask() == str(3 * 1331)
+    assert daemon.calls(daemon.detach(job.pid))["unmovable"]["count"] == 3
+    assert job.ask() == str(3 * 1331)
+
+
+def test_an_inline_hook_under_a_preloaded_wrapper_counts_once(daemon, start):
+    job = start("ctypes_caller.py", env={"LD_PRELOAD": str(library("wrapper", "libwrapper.so", "-ldl"))})
+    count = "c_long.in_dll(CDLL(None), 'wrapped_calls').value"
+    daemon.attach(job.pid, probes=["mem"])
+    before = int(job.ask(count))
+    job.ask("CDLL(None).munmap(1, 12345)")
+    assert int(job.ask(count)) > before
+    assert [event["size"] for event in daemon.events(daemon.detach(job.pid), "munmap")].count(12345) == 1
