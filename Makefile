@@ -6,7 +6,7 @@ TORCH := torch==2.13.0
 NATIVE := attachd/interposer/interposer.so
 NATIVE_SOURCES := hatch_build.py $(wildcard attachd/interposer/*.[chS] clients/attachctl/_demo/*.c)
 
-.PHONY: demo test test-rigs test-gpu gauntlet lint wheel clean
+.PHONY: demo test test-rigs test-gpu gauntlet bench lint wheel clean
 
 demo: $(VENV)/installed $(NATIVE)
 	$(BIN)/attachctl demo
@@ -25,6 +25,9 @@ test-gpu: $(VENV)/installed $(NATIVE)
 gauntlet: test-rigs $(NATIVE) .rigs/fetched
 	$(BIN)/pip install --quiet frida pyinjector
 	$(BIN)/python -m tests.gauntlet.long_form $(GAUNTLET)
+
+bench: test-rigs $(NATIVE) .rigs/fetched
+	$(BIN)/python -m tests.benchmarks.cost
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

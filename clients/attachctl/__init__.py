@@ -1,4 +1,4 @@
-"""The Python API of attachd; see docs/python-api.md. Names that start with an underscore are private.
+"""The Python API of attachd; see docs/api.md. Names that start with an underscore are private.
 
 with attachctl.Client() as client:
     client.attach([4312], probes=["cuda"])
