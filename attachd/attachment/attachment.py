@@ -65,11 +65,11 @@ class Attachment:
 
     async def run(self, request: Request) -> None:
         try:
-            await self._attach(request)
+            maps = await self._attach(request)
         except Exception as error:
             self.error = as_error(error)
         else:
-            await self._record()
+            await self._record(maps)
         await self._clean_up()
 
     async def adopt(self, journal: Journal) -> None:
@@ -88,7 +88,7 @@ class Attachment:
             self.end(Ending("the daemon died, and the next could not carry on with the recording", complete=False))
         elif journal.ends_with_client:
             self.end(Ending("the daemon died, and its client with it", complete=False))
-        await self._record()
+        await self._record(None)
         await self._clean_up()
 
     def end(self, ending: Ending) -> None:
@@ -107,7 +107,7 @@ class Attachment:
         self.end(Ending(reason, complete=True))
         await self.ended.wait()
 
-    async def _attach(self, request: Request) -> None:
+    async def _attach(self, request: Request) -> Maps:
         assert self.process
         pauser = Pauser(self.process, request.trust_seccomp)
         began: float | None = None
@@ -131,6 +131,7 @@ class Attachment:
             finally:
                 self._attach_pause_ms = pauser.longest_pause_ms
         await self._start_recording(plan, rings)
+        return plan.maps
 
     async def _prepare(self, process: Process, request: Request) -> Plan:
         plan = await read_job(process.pid, plan_attach, process, request, self._store.journal_path(self.id))
@@ -163,11 +164,11 @@ class Attachment:
             raise CannotWrite(f"{failure}; make room for it") from None
         rings.start()
 
-    async def _record(self) -> None:
+    async def _record(self, planned_for: Maps | None) -> None:
         self.ready.set()
         if self.process and self.journal and self._recorder and not self._ending:
             async with trio.open_nursery() as nursery:
-                follower = Follower(self.process, self.journal, self._recorder, self._replace_journal)
+                follower = Follower(self.process, self.journal, self._recorder, planned_for, self._replace_journal)
                 nursery.start_soon(self._end_on_failure, partial(_drain, self._recorder))
                 nursery.start_soon(self._end_on_failure, follower.run)
                 nursery.start_soon(self._end_at_exit, self.process)
@@ -177,6 +178,7 @@ class Attachment:
                 await self._must_end.wait()
                 self._recorder.stop()
                 nursery.cancel_scope.cancel()
+            await self._end_on_failure(follower.close)
 
     def _replace_journal(self, journal: Journal) -> None:
         self.journal = journal

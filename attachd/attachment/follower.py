@@ -25,100 +25,137 @@ from attachd.tracer.pause import NotNow
 INTERVAL = 0.2
 # Each catch-up costs the job a pause, and a few pages until the detach.
 MAX_CATCH_UPS = 64
+# After a change, while a GOT slot is still empty. One for a weak symbol may stay so for ever.
+_MAX_LOOKS = 10
 
 
 class Follower:
-    def __init__(self, process: Process, journal: Journal, recorder: Recorder, replaced: Callable[[Journal], None]):
+    def __init__(
+        self,
+        process: Process,
+        journal: Journal,
+        recorder: Recorder,
+        maps: Maps | None,
+        replaced: Callable[[Journal], None],
+    ) -> None:
+        """`maps` are those for which the journal's patches were planned, if that is known."""
         self._process, self._journal, self._recorder, self._replaced = process, journal, recorder, replaced
         self._pauser = Pauser(process, journal.trust_seccomp)
         self._catch_ups = 0
-        self._gaps: dict[str, float] = {}
         self._code_size: object = None
-        self._libraries: object = None
-        self._known: object = None
+        self._libraries = _libraries_in(maps) if maps else None
+        self._known: object = (self._libraries, [])
+        self._looks_due = 0
         self._modules: Json | None = None
-        self._complete_until_ns = time.monotonic_ns()
         self._failing_since: float | None = None
+        self._complete_until_ns = recorder.last_heard_ns
+        self._unheard_since: dict[tuple[str, str], int] = {}  # by probe and library
+        self._gaps_ms: dict[str, float] = {}
 
     async def run(self) -> None:
-        looks_due = 0
         while True:
-            waited = trio.current_time() - (self._failing_since or trio.current_time())
-            await trio.sleep(max(INTERVAL, backoff(waited)))
+            failing_for = trio.current_time() - (self._failing_since or trio.current_time())
+            await trio.sleep(max(INTERVAL, backoff(failing_for)))
             with suppress(Error, OSError):
                 now = time.monotonic_ns()
-                if (seen := await read_job(self._process.pid, self._look)) != self._known:
-                    self._known, looks_due = seen, 2  # twice: the first may find a library half-way through loading
-                if looks_due and await self._catch_up():
-                    looks_due -= 1
-                if not looks_due:
+                if await self._is_behind():
+                    await self._catch_up()
+                if not self._looks_due:
                     self._complete_until_ns = now
                 await name_sites(self._process, self._recorder)
 
+    async def close(self) -> None:
+        """Notes the gaps that are still open when the recording ends."""
+        with suppress(Error, OSError):
+            if await self._is_behind():
+                plan = await read_job(self._process.pid, plan_catch_up, self._process, self._journal)
+                await self._track_gaps(plan.selection.unheard(once_patched=False))
+        await self._track_gaps(set())
+
+    async def _is_behind(self) -> bool:
+        if (seen := await read_job(self._process.pid, self._look)) != self._known:
+            self._known, self._looks_due = seen, _MAX_LOOKS
+        return self._looks_due > 0
+
     def _look(self) -> object:
-        """Something that changes when a library comes or goes, and that is cheap to get."""
+        """Something that changes when a library or a patch comes or goes, and that is cheap to get."""
         directory = self._process.live_dir()
         status = procfs.read_status(directory)
         if (code_size := (status.get("VmLib"), status.get("VmExe"))) != self._code_size:
-            # A JIT changes the size too, but maps no file.
-            code = (m for m in Maps.of(self._process) if m.private_code and m.inode and b"attachd-" not in m.path)
-            self._code_size, self._libraries = code_size, [(mapping.start, mapping.inode) for mapping in code]
+            self._code_size, self._libraries = code_size, _libraries_in(Maps.of(self._process))
         with Memory(directory) as memory:
-            astray = [
-                p.address for p in self._journal.patches if not p.retired and not memory.holds(p.address, p.replacement)
+            placed = (patch for patch in self._journal.patches if not patch.retired)
+            return self._libraries, [
+                each.address for each in placed if not memory.holds(each.address, each.replacement)
             ]
-        return self._libraries, astray
 
-    async def _catch_up(self) -> bool:
-        plan = await read_job(self._process.pid, plan_catch_up, self._process, self._journal)
+    async def _catch_up(self) -> None:
+        try:
+            plan = await read_job(self._process.pid, plan_catch_up, self._process, self._journal)
+        except Error as obstacle:
+            self._failing_since = self._failing_since or trio.current_time()
+            remark = {"reason": f"the job's libraries have changed, and cannot be followed: {obstacle}"}
+            self._adopt(replace(self._journal, probes={name: p | remark for name, p in self._journal.probes.items()}))
+            await self._track_gaps(
+                {(name, "any new library") for name in self._journal.probes} | self._unheard_since.keys()
+            )
+            return
         if plan.modules != self._modules:
             self._modules = plan.modules
             await in_thread(self._recorder.note, "modules", plan.modules)
-        if plan.patches and self._catch_ups >= MAX_CATCH_UPS:
-            self._show(plan, f"the job has loaded libraries {MAX_CATCH_UPS} times; attach again to follow more")
-            return True
+        await self._track_gaps(plan.selection.unheard(once_patched=False))
+        failure = await self._install(plan)
+        await self._track_gaps(plan.selection.unheard(once_patched=not failure))
+        probes = plan.selection.describe(failure)
+        self._adopt(replace(self._journal, probes={n: p | {"gap_ms": self._gaps_ms.get(n)} for n, p in probes.items()}))
+        if failure and self._catch_ups < MAX_CATCH_UPS:
+            self._failing_since = self._failing_since or trio.current_time()
+        else:
+            # Always once more, since this look may have found a library half-way through loading.
+            settled = not plan.selection.unsettled and self._looks_due < _MAX_LOOKS
+            self._failing_since, self._looks_due = None, 0 if settled else self._looks_due - 1
+
+    async def _install(self, plan: Plan) -> str | None:
+        """Returns the obstacle, if there was one."""
+        before = self._journal
         if not plan.patches:
             self._adopt(plan.journal)
-        elif not await self._install(plan):
-            self._failing_since = self._failing_since or trio.current_time()
-            return False
-        self._failing_since = None
-        self._show(plan, None)
-        return not plan.selection.unsettled
-
-    async def _install(self, plan: Plan) -> bool:
-        before = self._journal
+            return None
+        if self._catch_ups >= MAX_CATCH_UPS:
+            return f"the job has loaded libraries {MAX_CATCH_UPS} times; attach again to follow more"
         try:
             await in_thread(self._recorder.add_hooks, plan.descriptions)
             await in_thread(plan.journal.save)
             self._adopt(plan.journal)
+            self._catch_ups += 1
             await self._pauser.run(lambda pause: install(pause, plan))
         except NotNow as obstacle:  # nothing was touched
             self._adopt(before)
-            self._show(plan, str(obstacle))
-            return False
+            self._catch_ups -= 1
+            return str(obstacle)
         except (PlanOutdated, Error) as obstacle:  # whatever went in is in the journal, and comes out at the detach
-            self._catch_ups += 1
-            self._show(plan, str(obstacle))
-            return False
-        self._catch_ups += 1
-        await self._note_gaps(plan)
-        return True
+            return str(obstacle)
+        return None
 
-    async def _note_gaps(self, plan: Plan) -> None:
-        """The library was loaded at some time in the gap, and its calls until now were not seen."""
-        gap = {"from_ns": self._complete_until_ns, "to_ns": time.monotonic_ns()}
-        for probe, library in dict.fromkeys((each.probe, each.library) for each in plan.descriptions):
-            self._gaps[probe] = round((gap["to_ns"] - gap["from_ns"]) / 1e6, 1)
-            await in_thread(self._recorder.note, "gap", {"probe": probe, "library": library, **gap})
-
-    def _show(self, plan: Plan, obstacle: str | None) -> None:
-        probes = {name: p | {"gap_ms": self._gaps.get(name)} for name, p in plan.selection.describe(obstacle).items()}
-        self._adopt(replace(self._journal, probes=probes))
+    async def _track_gaps(self, unheard: set[tuple[str, str]]) -> None:
+        """A gap runs from the last look that found nothing amiss until the hooks are in."""
+        for key in unheard:
+            self._unheard_since.setdefault(key, self._complete_until_ns)
+        for probe, library in sorted(self._unheard_since.keys() - unheard):
+            began, now = self._unheard_since.pop((probe, library)), time.monotonic_ns()
+            self._gaps_ms[probe] = round((now - began) / 1e6, 1)
+            await in_thread(
+                self._recorder.note, "gap", {"probe": probe, "library": library, "from_ns": began, "to_ns": now}
+            )
 
     def _adopt(self, journal: Journal) -> None:
         self._journal = journal
         self._replaced(journal)
+
+
+def _libraries_in(maps: Maps) -> list[tuple[int, int]]:
+    """A JIT's code has no file, and so does not count."""
+    return [(m.start, m.inode) for m in maps if m.private_code and m.inode and b"memfd:attachd-" not in m.path]
 
 
 async def name_sites(process: Process, recorder: Recorder) -> None:

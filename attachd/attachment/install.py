@@ -80,7 +80,7 @@ def _map(pause: Pause, plan: Plan) -> Rings | None:
     slack, main = journal.slacks[-1], journal.main_region
     if plan.is_first:
         own_pid, tid_offset = plan.threads[0].own_pid, _find_tid_offset(pause)
-        config = load_image().config(main.start, journal.token, own_pid, tid_offset, plan.errno_location)
+        config = load_image().config(main.span, journal.token, own_pid, tid_offset, plan.errno_location)
         contents[layout.CONFIG_OFFSET] = config
     planned = planned_calls(plan.regions, slack.address, plan.keep_descriptor_at or 0)
     with ExitStack() as cleanup:
@@ -94,7 +94,7 @@ def _map(pause: Pause, plan: Plan) -> Rings | None:
         if not plan.is_first:
             return None
         set_alive(pause.memory, main, True)
-        return Rings(memfd, journal.token)
+        return Rings(memfd, journal.token, main.size)
 
 
 def _fill_table(pause: Pause, plan: Plan) -> None:

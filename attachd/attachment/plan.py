@@ -36,6 +36,7 @@ class Request:
     seconds: float | None = None
     trust_seccomp: bool = False
     ends_with_client: bool = False
+    ring_bytes: int = 20 << 20
 
 
 @dataclass(frozen=True)
@@ -72,7 +73,8 @@ def plan_attach(process: Process, request: Request, journal_path: Path) -> Plan:
         selection.add_requested(request.probes, request.funcs)
         selection.require_something()
         placer = Placer.around(view)
-        main = Region(placer.place(layout.REGION_SIZE, ANYWHERE), layout.REGION_SIZE, 0)
+        size = layout.region_size(request.ring_bytes)
+        main = Region(placer.place(size, ANYWHERE), size, 0)
         journal = _new_journal(view, request, journal_path, selection.describe())
         return _assemble(view, journal, selection, threads, placer, [main])
 
@@ -202,6 +204,7 @@ def _patch(maps: Maps, hook: int, site: Site, route: Route) -> Patch:
         address=place.address,
         original=place.found[: len(route.replacement)],
         replacement=route.replacement,
+        pristine=place.pristine,
         inode=inode,
         file_offset=file_offset,
         for_unwinder=site.for_unwinder,

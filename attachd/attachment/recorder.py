@@ -41,6 +41,7 @@ class Recorder:
     def __init__(self, path: Path, writer: Writer) -> None:
         self.events = 0
         self.dropped = 0
+        self.last_heard_ns = time.monotonic_ns()  # for a resumed recording: the earlier daemon's last sign of life
         self._path = path
         self._writer = writer
         self._clock = Clock()
@@ -66,6 +67,7 @@ class Recorder:
     @classmethod
     def resume(cls, path: Path) -> "Recorder | None":
         """Carries on after the last whole chunk that an earlier daemon wrote. None if the recording has ended."""
+        last_written_ns = path.stat().st_mtime_ns
         with path.open("rb") as file:
             reader = Reader(file, str(path))
             events = sum(int(np.count_nonzero(batch["hook"] != RELEASE.id)) for _, batch in reader.batches())
@@ -75,6 +77,7 @@ class Recorder:
         recorder = cls(path, Writer(path, _stream_of(path), resume_at=reader.whole_bytes))
         recorder.events, recorder.dropped, recorder._name_pieces = events, stream.dropped, stream.name_pieces
         recorder._enricher.hooks = stream.hooks
+        recorder.last_heard_ns = max(stream.started_ns, time.monotonic_ns() - (time.time_ns() - last_written_ns))
         return recorder
 
     @property

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from attachd.attachment.blocking import read_job
 from attachd.attachment.recorder import Recorder
-from attachd.interposer import layout, memfd
+from attachd.interposer import memfd
 from attachd.interposer.rings import Rings
 from attachd.patching.journal import Identity, Journal
 from attachd.process.handle import Process
@@ -46,8 +46,8 @@ def _reopen_rings(process: Process, journal: Journal) -> Rings | None:
     for number in memfd.our_descriptors(directory, journal.token):
         fd = memfd.take(process, directory, number, journal.token)
         try:
-            if memfd.is_sealed(fd, layout.REGION_SIZE):
-                return Rings(fd, journal.token)
+            if memfd.is_sealed(fd, journal.main_region.size):
+                return Rings(fd, journal.token, journal.main_region.size)
         finally:
             os.close(fd)
     return None

@@ -49,12 +49,17 @@ class _Status:
     patcher: str | None = None
     reason: str | None = None
     pending: bool = False
+    overwritten: bool = False
 
 
 @dataclass
 class _ProbeStatus:
     absence: str | None = None
     hooks: list[_Status] = field(default_factory=list)
+
+
+class _Overwritten(CannotHook):
+    pass
 
 
 class Selection:
@@ -94,6 +99,15 @@ class Selection:
     def describe(self, obstacle: str | None = None) -> Json:
         """The probes' states once the sites are patched; or, given the obstacle to that, as they are."""
         return {name: _describe_probe(status, obstacle) for name, status in self._probes.items()}
+
+    def unheard(self, *, once_patched: bool) -> set[tuple[str, str]]:
+        """The probes, each with a library, that miss calls which they are meant to record."""
+        return {
+            (name, hook.library)
+            for name, status in self._probes.items()
+            for hook in status.hooks
+            if hook.overwritten or (hook.pending and not once_patched)
+        }
 
     def _add_probe(self, probe: Probe) -> None:
         modules = probe.find_libraries(self._view.modules)
@@ -145,7 +159,7 @@ class Selection:
         try:
             status.patcher, status.reason = self._choose_patcher(function)
         except CannotHook as refusal:
-            status.reason = refusal.message
+            status.reason, status.overwritten = refusal.message, isinstance(refusal, _Overwritten)
         status.pending = len(self._sites) > before
         return status
 
@@ -153,10 +167,7 @@ class Selection:
         """Inline first, since it sees every caller. Returns the patcher, and what it leaves out."""
         view, symbol, is_func = self._view, function.symbol, function.probe == func.NAME
         if patch := self._placed.get(symbol.address):
-            if patch.state(view.memory) is PatchState.OVERWRITTEN:
-                raise CannotHook(
-                    "another patcher has written over ours, and its calls show only if that passes them on"
-                )
+            self._check_still_ours([patch])
             return inline.NAME, None
         mapping = view.maps.at(symbol.address)
         if symbol.type not in (STT_FUNC, STT_GNU_IFUNC) or not mapping or "x" not in mapping.permissions:
@@ -177,7 +188,11 @@ class Selection:
         return inline.NAME, None
 
     def _add_slots(self, function: Function, taken: set[int], why: str) -> str:
-        importers = got.find_slots(self._view, function.hook.symbol, taken)
+        self._check_still_ours([self._placed[address] for address in taken])
+        importers = got.find_slots(self._view, function.module, function.hook.symbol, taken)
+        # A slot may lead to another copy of the library, which has its own hook.
+        others = self._seen.keys() - {function.symbol.address}
+        importers.slots[:] = [slot for slot in importers.slots if slot.target not in others]
         self.unsettled |= importers.unsettled
         skipped = f"; not those of {', '.join(importers.skipped)}, which may keep its address" * bool(importers.skipped)
         if not importers.slots and not taken:
@@ -188,6 +203,10 @@ class Selection:
         for slot in importers.slots:
             self._add_site(function, slot)
         return f"{why}, so only calls through a GOT are seen{skipped}"
+
+    def _check_still_ours(self, patches: list[Patch]) -> None:
+        if any(patch.state(self._view.memory) is PatchState.OVERWRITTEN for patch in patches):
+            raise _Overwritten("another patcher has written over ours, and calls show only if that passes them on")
 
     def _add_site(self, function: Function, place: Place) -> None:
         holder = self._view.module_at(place.address) or function.module

@@ -112,7 +112,7 @@ static inline long begin_recorded_call(const struct hook *hook, struct frame *fr
     uint32_t thread = this_thread();
     if (note_of(thread)->querying == thread || in_vfork_child(hook, thread))
         return STEP_ASIDE;
-    if (hook->early)
+    if (hook->early || hook->query)
         frame->early = early_value(hook, frame);
     long stack_bytes = stack_bytes_to_forward(hook, frame);
     /* Each level of a recursion would cost another frame, on a stack that was sized without us. */

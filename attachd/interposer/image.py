@@ -16,9 +16,9 @@ class Image(NamedTuple):
     entry: int
     eh_frame_header: int
 
-    def config(self, base: int, token: bytes, pid: int, tid_offset: int, errno_location: int) -> bytes:
-        link_map = (base, base + layout.CONFIG_OFFSET, 0, 0, 0)  # its name is the token
-        addresses = (self.eh_frame_header, len(self.code), errno_location, *link_map)
+    def config(self, region: range, token: bytes, pid: int, tid_offset: int, errno_location: int) -> bytes:
+        link_map = (region.start, region.start + layout.CONFIG_OFFSET, 0, 0, 0)  # its name is the token
+        addresses = (self.eh_frame_header, len(self.code), layout.ring_events(len(region)), errno_location, *link_map)
         return layout.CONFIG.pack(token, pid, tid_offset, *addresses)
 
 

@@ -20,7 +20,6 @@
 #define ALIVE_OFFSET 0x100000
 #define SHARED_OFFSET 0x101000
 #define EVENTS_OFFSET 0x102000
-#define REGION_SIZE 0x1502000
 
 #define MAX_HOOKS 1024
 #define MAX_CAPTURES 12
@@ -32,7 +31,6 @@
 #define NAME_HOOK 0xffff
 #define MAX_NAME_BYTES 0x100000
 #define RING_COUNT 16
-#define RING_EVENTS 16384
 
 /* With the saved rbp and the return address this makes 128, so stack arguments keep their alignment. */
 #define FRAME_SIZE 112
@@ -96,6 +94,7 @@ struct config {
     uint32_t tid_offset; /* of the thread id from the thread pointer; 0 to ask the kernel */
     uint64_t eh_frame_header;
     uint64_t code_size;
+    uint64_t ring_events;    /* in each ring; a power of two */
     uint64_t errno_location; /* the C library's function, or 0 */
     uint64_t link_map[5]; /* the public part of a struct link_map, for whoever asks _dl_find_object */
 };

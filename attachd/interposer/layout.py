@@ -16,13 +16,11 @@ PRIVATE_OFFSET = 0x32000
 ALIVE_OFFSET = 0x100000
 SHARED_OFFSET = 0x101000
 EVENTS_OFFSET = 0x102000
-REGION_SIZE = 0x1502000
 
 MAX_HOOKS = 1024
 MAX_CAPTURES = 12
 OPEN_CALLS = 8192
 RING_COUNT = 16
-RING_EVENTS = 16384
 FRAME_SIZE = 112
 
 NAME_HOOK = 0xFFFF
@@ -100,7 +98,7 @@ def unpack_captures(hook: bytes) -> list[Capture]:
 
 CAPTURE = struct.Struct("<6BH")
 HOOK = struct.Struct(f"<7QH5Bx{MAX_CAPTURES * CAPTURE.size}s")
-CONFIG = struct.Struct("<32sII3Q5Q")
+CONFIG = struct.Struct("<32sII4Q5Q")
 # Of struct frame: the argument registers, early, start, hook, and the return address.
 FRAME = struct.Struct("<6Q40xQQI4x8xQ")
 
@@ -118,3 +116,13 @@ SHARED = np.dtype([("token", "S32"), ("recording", "<u8"), ("unused", "<u8", (11
 # A ring holds events in their stored form, with the sequence number in the reserved field.
 RING_EVENT = EVENT
 SEQUENCE = "reserved"
+
+
+def region_size(ring_bytes: int) -> int:
+    """Of the main region, with the largest rings that fit in `ring_bytes`."""
+    events = 1 << (ring_bytes // (RING_COUNT * RING_EVENT.itemsize)).bit_length() - 1
+    return EVENTS_OFFSET + events * RING_COUNT * RING_EVENT.itemsize
+
+
+def ring_events(size_of_region: int) -> int:
+    return (size_of_region - EVENTS_OFFSET) // (RING_COUNT * RING_EVENT.itemsize)

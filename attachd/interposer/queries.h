@@ -28,11 +28,21 @@ static inline uint64_t next_in_sequence(uint64_t communicator)
     return 0;
 }
 
-__attribute__((noinline)) static uint64_t early_value(const struct hook *hook, const struct frame *frame)
+static inline uint32_t generation_for(const struct hook *hook)
 {
+    bool is_kernel = hook->captures[hook->query - 1].op == KERNEL_NAME;
+    return (uint32_t)LOAD(*(is_kernel ? &PRIVATE->name_generation : &PRIVATE->size_generation));
+}
+
+/* A sequence takes the low half only, and a query keeps the handles' generation in the high one. */
+static inline uint64_t early_value(const struct hook *hook, const struct frame *frame)
+{
+    uint64_t generation = hook->query ? (uint64_t)generation_for(hook) << 32 : 0;
+    if (!hook->early)
+        return generation;
     const struct capture *capture = &hook->captures[hook->early - 1];
     if (capture->op == SEQUENCE)
-        return next_in_sequence(source_of(capture, frame));
+        return generation | (uint32_t)next_in_sequence(source_of(capture, frame));
     return hook->helpers[0] ? *(const volatile uint64_t *)hook->helpers[0] : 0;
 }
 
@@ -132,7 +142,11 @@ static inline uint64_t query(uint32_t thread, const struct frame *frame, int64_t
     bool is_kernel = capture->op == KERNEL_NAME;
     if (result != 0 || !handle || !(is_kernel || type_is_significant(capture, frame)))
         return is_kernel ? handle : 0;
-    uint64_t key = handle ^ LOAD(*(is_kernel ? &PRIVATE->name_generation : &PRIVATE->size_generation)) << GENERATION_SHIFT;
+    uint64_t generation = frame->early >> 32, key = handle ^ generation << GENERATION_SHIFT;
     struct known found = *entry_for(~key);
-    return (found.check ^ found.value) == ~key ? found.value : ask_library(hook, thread, handle, key);
+    if ((found.check ^ found.value) == ~key)
+        return found.value;
+    if (generation != generation_for(hook)) /* another thread may have freed the handle during the call */
+        return is_kernel ? key : 0;
+    return ask_library(hook, thread, handle, key);
 }

@@ -6,7 +6,7 @@ import time
 import numpy as np
 
 from attachd.interposer import layout
-from attachd.interposer.layout import RING_COUNT, RING_EVENT, RING_EVENTS, SEQUENCE
+from attachd.interposer.layout import RING_COUNT, RING_EVENT, SEQUENCE
 from attachd.recording.events import Events
 
 # How long a reserved event may stay unwritten, with later ones behind it, before it counts as dropped.
@@ -19,14 +19,15 @@ class RingsDamaged(Exception):
 
 
 class Rings:
-    def __init__(self, memfd: int, token: bytes) -> None:
+    def __init__(self, memfd: int, token: bytes, region_size: int) -> None:
         """The memfd must be sealed against shrinking, or the job could make our reads fault."""
-        shared = mmap.mmap(memfd, layout.REGION_SIZE - layout.SHARED_OFFSET, offset=layout.SHARED_OFFSET)
+        shared = mmap.mmap(memfd, region_size - layout.SHARED_OFFSET, offset=layout.SHARED_OFFSET)
         self._token = token
+        self._capacity = layout.ring_events(region_size)
         self._header = np.frombuffer(shared, layout.SHARED, 1)
         self._controls = self._header["rings"][0]
         start = layout.EVENTS_OFFSET - layout.SHARED_OFFSET
-        self._slots = np.frombuffer(shared, RING_EVENT, offset=start).reshape(RING_COUNT, RING_EVENTS)
+        self._slots = np.frombuffer(shared, RING_EVENT, offset=start).reshape(RING_COUNT, self._capacity)
         self._tails: list[int] = self._controls["tail"].tolist()
         self._stalled_since: dict[int, float] = {}
 
@@ -56,7 +57,7 @@ class Rings:
             raise RingsDamaged
         batches = []
         for ring, head in enumerate(self._controls["head"].tolist()):
-            if not 0 <= head - self._tails[ring] <= RING_EVENTS or head > _MAX_PLAUSIBLE_COUNT:
+            if not 0 <= head - self._tails[ring] <= self._capacity or head > _MAX_PLAUSIBLE_COUNT:
                 raise RingsDamaged
             while self._tails[ring] < head and (batch := self._take(ring, head, last)) is not None:
                 batches.append(batch)
@@ -64,7 +65,7 @@ class Rings:
 
     def _take(self, ring: int, head: int, last: bool) -> Events | None:
         tail = self._tails[ring]
-        slots = self._slots[ring, tail % RING_EVENTS :][: head - tail]
+        slots = self._slots[ring, tail % self._capacity :][: head - tail]
         # The sequence numbers are read before the rest, as they were written after it.
         written = slots[SEQUENCE] == np.arange(tail + 1, tail + 1 + len(slots)).astype(np.uint32)
         count = len(slots) if written.all() else int(written.argmin())

@@ -13,7 +13,6 @@ from attachd.patching.patch import Route
 from attachd.patching.x86_64 import reads_slot
 from attachd.process.elf import PF_X, PT_LOAD
 from attachd.process.modules import Module, ProcessView
-from attachd.process.symbols import STT_FUNC
 
 NAME = "got"
 
@@ -29,6 +28,7 @@ class Slot:
     rebinds: bool
     patcher = NAME
     reach = ANYWHERE
+    pristine = b""
 
     def route(self, entry: int, trampoline: int) -> Route:
         return Route(entry.to_bytes(8, "little"), self.target)
@@ -42,9 +42,11 @@ class Importers(NamedTuple):
     unsettled: bool
 
 
-def find_slots(view: ProcessView, name: str, taken: set[int]) -> Importers:
-    """Leaves out the slots in `taken`, which are ours already."""
+def find_slots(view: ProcessView, owner: Module, name: str, taken: set[int]) -> Importers:
+    """The slots that lead to `owner`'s function. Leaves out those in `taken`, which are ours already."""
     definers = [module for module in view.modules if module.definitions(name)]
+    # A definition that the loader finds before ours may be a wrapper. One that it finds later is a namesake.
+    namesakes = definers[definers.index(owner) + 1 :] if owner in definers else definers
     slots, skipped, unsettled = [], [], False
     for module in view.modules:
         for address, only_for_calls in module.slots_for(name):
@@ -57,21 +59,19 @@ def find_slots(view: ProcessView, name: str, taken: set[int]) -> Importers:
             elif not only_for_calls and _takes_address(view, module, address):
                 skipped.append(module.name)
             else:
-                slots.append(_slot(module, name, address, found, definers, writable="w" in mapping.permissions))
+                slot = _slot(module, name, address, found, definers, writable="w" in mapping.permissions)
+                if slot.rebinds or view.module_at(slot.target) not in namesakes:
+                    slots.append(slot)
     return Importers(slots, skipped, unsettled)
 
 
 def _slot(importer: Module, name: str, address: int, found: bytes, definers: list[Module], *, writable: bool) -> Slot:
     value = int.from_bytes(found, "little")
     is_own_definition = any(symbol.address == value for symbol in importer.definitions(name))
-    if not (writable and importer.start <= value < importer.end) or is_own_definition:
-        return Slot(address, found, value, (), rebinds=False)
-    # Still lazy: it leads to the importer's PLT, and from there to the loader, which would overwrite us.
-    bindings = tuple((module.start, module.end) for module in definers)
-    match [symbol for module in definers for symbol in module.definitions(name)]:
-        case [only] if only.type == STT_FUNC:
-            return Slot(address, found, only.address, bindings, rebinds=False)
-    return Slot(address, found, value, bindings, rebinds=True)  # the choice is the loader's to make
+    # A lazy slot leads to the importer's PLT. Its first call must go on to the loader, even where the choice
+    # is plain: only so does the loader learn that the one library now needs the other.
+    is_lazy = writable and importer.start <= value < importer.end and not is_own_definition
+    return Slot(address, found, value, tuple((module.start, module.end) for module in (importer, *definers)), is_lazy)
 
 
 def _takes_address(view: ProcessView, module: Module, slot: int) -> bool:

@@ -1,5 +1,6 @@
 """The inline patcher: a jump at the function's entry, which catches every caller however it got there."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 from attachd.patching.patch import Route
@@ -19,6 +20,7 @@ _MAX_FUNCTION_BYTES = 1 << 20
 @dataclass(frozen=True)
 class Entry:
     prologue: Prologue
+    pristine: bytes
     patcher = NAME
     bindings = ()
     rebinds = False
@@ -62,4 +64,8 @@ def find_entry(view: ProcessView, symbol: Symbol, *, shadow_stack: bool, neighbo
         if jumps_into_prologue(view.memory.peek(start, end - start), start, function):
             raise CannotHook("a branch leads into its first bytes")
     prologue.relocate(symbol.address + PAGE)  # a trial, while a refusal still costs only this one function
-    return Entry(prologue)
+    pristine = b""
+    if prologue.jumps_away and (module := view.module_at(symbol.address)):
+        with suppress(OSError), module.open_file() as read:
+            pristine = read(mapping.offset + symbol.address - mapping.start, JUMP_SIZE)
+    return Entry(prologue, pristine)

@@ -86,7 +86,9 @@ class Journal:
             fields["process"] = Identity(**fields["process"])
             fields["slacks"] = tuple(Slack(**_unhex(s, "original", "module_identity")) for s in fields["slacks"])
             fields["regions"] = tuple(Region(**region) for region in fields["regions"])
-            fields["patches"] = tuple(Patch(**_unhex(patch, "original", "replacement")) for patch in fields["patches"])
+            fields["patches"] = tuple(
+                Patch(**_unhex(patch, "original", "replacement", "pristine")) for patch in fields["patches"]
+            )
             fields["loans"] = tuple(Loan(**loan) for loan in fields["loans"])
             return cls(path, **fields)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:

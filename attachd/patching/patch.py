@@ -30,12 +30,16 @@ class Place(Protocol):
         """The bytes from `address` on that the plan relies on."""
 
     @property
+    def pristine(self) -> bytes:
+        """If another patcher was here first: what it will put back when it leaves."""
+
+    @property
     def reach(self) -> range:
         """Where the hook's entry and trampoline may lie."""
 
     @property
     def bindings(self) -> tuple[tuple[int, int], ...]:
-        """If the loader may yet write here: the spans of the libraries to which it could point."""
+        """The spans into which the loader may point it: at a first call, or when the library is loaded again."""
 
     @property
     def rebinds(self) -> bool:
@@ -58,6 +62,7 @@ class Patch:
     address: int
     original: bytes
     replacement: bytes
+    pristine: bytes
     inode: int
     file_offset: int
     # An answer to the unwinder, which goes in first and comes out last.
@@ -72,7 +77,11 @@ class Patch:
         if found == self.replacement:
             return PatchState.OURS
         bound_by_loader = any(start <= int.from_bytes(found, "little") < end for start, end in self.bindings)
-        return PatchState.ABSENT if bound_by_loader or found in (self.original, b"") else PatchState.OVERWRITTEN
+        return (
+            PatchState.ABSENT
+            if bound_by_loader or found in (self.original, self.pristine, b"")
+            else PatchState.OVERWRITTEN
+        )
 
     def library_is_loaded(self, maps: Maps) -> bool:
         return file_position(maps, self.address) == (self.inode, self.file_offset)

@@ -51,7 +51,15 @@ class Prologue:
             instructions.append(instruction)
             if instruction.flow_control in ENDS_FLOW:
                 _check_padding(decoder, address)
+        # Other patchers write `movabs reg; jmp reg`, and may take both away while a thread is between them.
+        following = decoder.decode()
+        if instructions[-1].code == Code.MOV_R64_IMM64 and following.flow_control == FlowControl.INDIRECT_BRANCH:
+            instructions.append(following)
         return cls(address, code, tuple(instructions))
+
+    @property
+    def jumps_away(self) -> bool:
+        return self.instructions[-1].flow_control in (FlowControl.UNCONDITIONAL_BRANCH, FlowControl.INDIRECT_BRANCH)
 
     @property
     def makes_call(self) -> bool:

@@ -138,14 +138,14 @@ class Probe:
         return tuple(hook.narrowed(hook.symbol) for hook in self.hooks)
 
 
-def named_or_exporting(prefix: str, symbol: str) -> Callable[[list[Module]], list[Module]]:
-    """The library of that name; failing that, one with the library linked in. So a wrapper is not hooked too."""
+def exporting(symbol: str) -> Callable[[list[Module]], list[Module]]:
+    """Finds a library, also one that is linked into another, by a symbol that a wrapper would not define."""
+    return lambda modules: [module for module in modules if module.exported(symbol)]
 
-    def find(modules: list[Module]) -> list[Module]:
-        exporters = [module for module in modules if module.exported(symbol)]
-        return [module for module in exporters if module.name.startswith(prefix)] or exporters
 
-    return find
+def is_linked_in(prefix: str) -> Callable[[Module], bool]:
+    """Then the calls from within the module are the job's, not the library's own."""
+    return lambda module: not module.name.startswith(prefix)
 
 
 def driver_probe(name: str, *declared: Hook) -> Probe:

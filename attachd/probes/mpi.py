@@ -1,7 +1,7 @@
 """`mpi`: collectives, sends and receives. Handles are pointers in Open MPI, and ints in MPICH and its kin."""
 
 from attachd.interposer.layout import CaptureOp, HookFlag
-from attachd.probes.declare import Hook, Int, Parameter, Probe, Sequence, Skip, Value, named_or_exporting
+from attachd.probes.declare import Hook, Int, Parameter, Probe, Sequence, Skip, Value, exporting, is_linked_in
 
 COMMUNICATOR = (Value("communicator", "address", narrows=True),)
 COLLECTIVE = COMMUNICATOR + Sequence(narrows=True)
@@ -25,9 +25,9 @@ def elements(*, root: int = 0, may_be_in_place: bool = False) -> tuple[Parameter
     return (Value("count", "bytes", source_size=4, size=4),), (size,)
 
 
-def both(symbol: str, *parameters: Parameter) -> list[Hook]:
+def both(symbol: str, *parameters: Parameter, note: str = "") -> list[Hook]:
     """The call, and its twin that does not block and takes a request too."""
-    return [Hook(f"MPI_{symbol}", *parameters), Hook(f"MPI_I{symbol.lower()}", *parameters, Skip)]
+    return [Hook(f"MPI_{symbol}", *parameters, note=note), Hook(f"MPI_I{symbol.lower()}", *parameters, Skip, note=note)]
 
 
 MESSAGE = (Skip, *elements(), PEER, TAG, COMMUNICATOR)
@@ -36,7 +36,7 @@ REDUCTION = (Skip, Skip, *elements(), Skip, COLLECTIVE)
 PROBE = Probe(
     "mpi",
     "libmpi.so",
-    named_or_exporting("libmpi", "PMPI_Allreduce"),
+    exporting("PMPI_Allreduce"),
     "nonzero",
     (
         *both("Barrier", COLLECTIVE),
@@ -46,7 +46,7 @@ PROBE = Probe(
         *both("Scan", *REDUCTION),
         *both("Exscan", *REDUCTION),
         *both("Reduce_scatter_block", *REDUCTION),
-        *both("Reduce_scatter", *[Skip] * 5, COLLECTIVE),
+        *both("Reduce_scatter", *[Skip] * 5, COLLECTIVE, note="bytes unknown"),
         *both("Gather", Skip, *elements(root=6, may_be_in_place=True), *UNUSED_BUFFER, ROOT, COLLECTIVE),
         *both("Gatherv", Skip, *elements(root=7, may_be_in_place=True), *VARYING_BUFFER, ROOT, COLLECTIVE),
         *both("Scatter", *UNUSED_BUFFER, Skip, *elements(root=6, may_be_in_place=True), ROOT, COLLECTIVE),
@@ -54,16 +54,16 @@ PROBE = Probe(
         *both("Allgather", *UNUSED_BUFFER, Skip, *elements(), COLLECTIVE),
         *both("Allgatherv", Skip, *elements(may_be_in_place=True), *VARYING_BUFFER, COLLECTIVE),
         *both("Alltoall", *UNUSED_BUFFER, Skip, *elements(), COLLECTIVE),
-        *both("Alltoallv", *VARYING_BUFFER, *VARYING_BUFFER, COLLECTIVE),
-        *both("Alltoallw", *VARYING_BUFFER, *VARYING_BUFFER, COLLECTIVE),
+        *both("Alltoallv", *VARYING_BUFFER, *VARYING_BUFFER, COLLECTIVE, note="bytes unknown"),
+        *both("Alltoallw", *VARYING_BUFFER, *VARYING_BUFFER, COLLECTIVE, note="bytes unknown"),
         *both("Send", *MESSAGE),
         *both("Ssend", *MESSAGE),
         *both("Bsend", *MESSAGE),
         *both("Rsend", *MESSAGE),
-        Hook("MPI_Recv", *MESSAGE, Skip),
-        Hook("MPI_Irecv", *MESSAGE, Skip),
-        Hook("MPI_Sendrecv", *MESSAGE[:5], *UNUSED_BUFFER, Int("source"), Skip, COMMUNICATOR, Skip),
-        Hook("MPI_Sendrecv_replace", *MESSAGE[:5], Int("source"), Skip, COMMUNICATOR, Skip),
+        Hook("MPI_Recv", *MESSAGE, Skip, note="bytes of room"),
+        Hook("MPI_Irecv", *MESSAGE, Skip, note="bytes of room"),
+        Hook("MPI_Sendrecv", *MESSAGE[:5], *UNUSED_BUFFER, Int("source"), Skip, COMMUNICATOR, Skip, note="bytes sent"),
+        Hook("MPI_Sendrecv_replace", *MESSAGE[:5], Int("source"), Skip, COMMUNICATOR, Skip, note="bytes sent"),
         Hook("MPI_Probe", PEER, TAG, COMMUNICATOR, Skip),
         Hook("MPI_Wait", Skip, Skip),
         Hook("MPI_Waitall", Int("requests"), Skip, Skip),
@@ -71,5 +71,6 @@ PROBE = Probe(
         Hook("MPI_Waitsome", Int("requests"), Skip, Skip, Skip, Skip),
         Hook("MPI_Type_free", Skip, flags=HookFlag.RESULT_IS_INT | HookFlag.FORGETS_SIZES),
     ),
+    records_internal_calls=is_linked_in("libmpi"),
     has_narrow_handles=lambda module: not module.exported("ompi_mpi_comm_world"),
 )

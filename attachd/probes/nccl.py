@@ -1,6 +1,6 @@
 """`nccl`: collectives, sends and receives. A call only enqueues work, so its time is not the transfer's."""
 
-from attachd.probes.declare import Hook, Int, Parameter, Pointer, Probe, Sequence, Skip, Value, named_or_exporting
+from attachd.probes.declare import Hook, Int, Parameter, Pointer, Probe, Sequence, Skip, Value, exporting, is_linked_in
 
 # By ncclDataType_t.
 TYPE_SIZES = (1, 1, 4, 4, 8, 8, 2, 4, 8, 2, 1, 1)
@@ -19,7 +19,7 @@ def collective(symbol: str, *particulars: Parameter, buffers: int = 2) -> list[H
 PROBE = Probe(
     "nccl",
     "libnccl.so",
-    named_or_exporting("libnccl", "ncclAllReduce"),
+    exporting("pncclAllReduce"),
     "nccl",
     (
         *collective("ncclAllReduce", OPERATION),
@@ -36,6 +36,5 @@ PROBE = Probe(
         Hook("ncclGroupStart"),
         Hook("ncclGroupEnd", note=NOTE),
     ),
-    # Linked into a larger library, NCCL is called from within that library.
-    records_internal_calls=lambda module: not module.name.startswith("libnccl"),
+    records_internal_calls=is_linked_in("libnccl"),
 )

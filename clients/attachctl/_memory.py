@@ -17,7 +17,7 @@ _MREMAP_DONTUNMAP = 4
 # Events of different threads reach the file out of order, by far less than this.
 _REORDER_NS = 2_000_000_000
 # What takes memory does so by its end; what gives it back may do so from its start.
-_GIVING_BACK = ("free", "release", "unmap", "munmap", "shmdt")
+_GIVING_BACK = ("free", "release", "unmap", "munmap", "shmdt", "leave")
 
 
 class _Change(NamedTuple):
@@ -69,8 +69,10 @@ class _DeviceBlocks:
         block = self._by_handle.get(handle)
         match change.effect:
             case "allocate" | "create":
-                account.book(change.site, change.size)
                 blocks, key = (self._by_handle, handle) if change.effect == "create" else (self._by_address, address)
+                if change.effect == "allocate" and key in blocks:  # it went with its context
+                    blocks[key].drop()
+                account.book(change.site, change.size)
                 blocks[key] = _Block(account, change.site, change.size)
             case "free" | "release":
                 if block := self._by_address.pop(address, None) or block:
@@ -99,14 +101,12 @@ class _HostRanges:
     def apply(self, change: _Change, account: _Account) -> None:
         address, site, size = change.given.get("address", 0), change.site, _whole_pages(change.size)
         match change.effect:
-            case "mmap" | "shmat":
+            case "mmap" | "shmat" | "mremap":
                 self._add(change.result, size, site, account)
             case "munmap" | "shmdt":
                 self._remove(address, size, site, account)
-            case "mremap":
-                if not change.given.get("flags", 0) & _MREMAP_DONTUNMAP:
-                    self._remove(address, _whole_pages(change.given.get("old_size", 0)), site, account)
-                self._add(change.result, size, site, account)
+            case "leave" if not change.given.get("flags", 0) & _MREMAP_DONTUNMAP:
+                self._remove(address, _whole_pages(change.given.get("old_size", 0)), site, account)
             case "brk" if address and (old := change.given.get("old_address", 0)):
                 if address > old:
                     self._add(old, address - old, site, account)
@@ -146,7 +146,11 @@ class MemoryAccounts:
             return
         kind = hook.labels.get("kind", "host")
         self._accounts.setdefault(kind, _Account()).failures += int(hook.failed(calls).sum())
-        calls = calls[hook.succeeded(calls)]
+        # mremap gives up its old range, which another thread may take at once, before it has the new one.
+        for step in ("leave", effect) if effect == "mremap" else (effect,):
+            self._queue(step, kind, hook, calls[hook.succeeded(calls)])
+
+    def _queue(self, effect: str, kind: str, hook: HookDescription, calls: Events) -> None:
         times = calls["start"] if effect in _GIVING_BACK else calls["start"] + calls["duration"]
         columns = {name: values.tolist() for name, values in hook.columns(calls).items()}
         facts = (times, calls["site"], hook.sizes(calls), calls["result"])

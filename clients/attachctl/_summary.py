@@ -75,7 +75,7 @@ class _Process:
             self.last_ns = max(self.last_ns, int(calls["start"].max()))
             for each in hook.fields:
                 if each.role == "kernel":
-                    self.kernels.update(_counted(each.values(calls)[returned(calls)]))
+                    self.kernels.update(_counted(each.values(calls)[hook.succeeded(calls)]))
         self.in_flight += describe_in_flight(events, self.stream.hooks)[: _MAX_IN_FLIGHT - len(self.in_flight)]
         self.memory.settle(self.last_ns)
 
@@ -180,7 +180,7 @@ def _calls(process: _Process) -> list[Call]:
                 if totals.errors and code and (probe, code) != ("nccl", NCCL_IN_PROGRESS)
             },
             direction=direction,
-            note=totals.hook.labels.get("note"),
+            note=totals.hook.labels.get("note") or None,
         )
         for (probe, name, direction), totals in sorted(process.calls.items(), key=lambda item: -item[1].total_ns)
     ]

@@ -1,10 +1,11 @@
 """Libraries that come and go while we are attached."""
 
 import json
+import os
 
 from tests.rigs.fetch import DRIVERS
 from tests.support import rigs
-from tests.support.build import simulated_driver
+from tests.support.build import library, simulated_driver
 from tests.support.jobs import traces_of_attachd, wait_until
 
 LAUNCH = "[cuda.cuLaunchKernel(b'Fk', *[0] * 10) for _ in range({})]"
@@ -82,3 +83,33 @@ def test_a_hook_that_another_patcher_overwrites_is_no_longer_called_active(daemo
     wait_until(lambda: not daemon.target(job.pid)["probes"]["func"]["active"])
     assert "another patcher" in daemon.target(job.pid)["probes"]["func"]["reason"]
     assert job.ask("lib.getppid()") == "0"
+    assert [gap["probe"] for gap in daemon.report(daemon.try_detach(job.pid))["gaps"]] == ["func"]
+
+
+def test_an_earlier_patcher_may_leave_while_we_are_attached(daemon, start):
+    job = start("ctypes_caller.py", "libc.so.6")
+    address, other = json.loads(job.ask("[cast(f, c_void_p).value for f in (lib.shmdt, lib.getpid)]"))
+    code = job.snapshot()["code bytes"]
+    with open(f"/proc/{job.pid}/mem", "r+b", buffering=0) as memory:
+        pristine = os.pread(memory.fileno(), 13, address)
+        os.pwrite(memory.fileno(), b"\x49\xbb" + other.to_bytes(8, "little") + b"\x41\xff\xe3", address)
+        daemon.attach(job.pid, probes=["mem"])
+        assert int(job.ask("lib.shmdt(None)")) == job.pid
+        os.pwrite(memory.fileno(), pristine, address)
+    wait_until(lambda: daemon.target(job.pid)["probes"]["mem"]["gap_ms"])
+    assert job.ask("lib.shmdt(None)") == "-1"
+    detached = daemon.try_detach(job.pid)
+    assert (detached["state"], daemon.calls(detached)["shmdt"]["count"]) == ("detached", 2)
+    assert job.snapshot()["code bytes"] == code
+
+
+def test_a_library_that_came_just_before_the_detach_is_a_gap(daemon, start):
+    job = start("ctypes_caller.py")
+    daemon.attach(job.pid)
+    load(job, simulated_driver())
+    assert {gap["probe"] for gap in daemon.report(daemon.detach(job.pid))["gaps"]} == {"cuda", "gpu_mem"}
+
+
+def test_a_wrapper_is_not_taken_for_the_library(daemon, start):
+    job = start("ctypes_caller.py", library("plugin", "libwrapper.so", "-Dtwice=ncclAllReduce"))
+    assert not daemon.attach(job.pid)["probes"]["nccl"]["active"]

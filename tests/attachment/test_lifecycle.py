@@ -2,7 +2,6 @@ import os
 import time
 from pathlib import Path
 
-from attachd.interposer.layout import RING_COUNT, RING_EVENTS
 from tests.support.jobs import thread_states, traces_of_attachd, wait_until
 
 
@@ -63,8 +62,8 @@ def test_a_full_ring_drops_and_counts(own_daemon, start):
     with own_daemon.held():
         job.ask("burst 100000")
     report = own_daemon.report(own_daemon.detach(job.pid))
-    assert report["calls"][0]["count"] == RING_COUNT * RING_EVENTS
-    assert report["dropped"] == 400_000 - RING_COUNT * RING_EVENTS
+    assert report["calls"][0]["count"] == 262_144
+    assert report["dropped"] == 400_000 - 262_144
 
 
 def test_over_many_laps_each_call_is_either_recorded_or_dropped(daemon, start):

@@ -28,7 +28,10 @@ def burst_ns(job, command, daemon=None):
 
 def hook_costs(daemon):
     with Job(build("timed_calls", "-ldl"), simulated_driver()) as job:
-        cases = {"One `--func` call": ("func", {"funcs": ["empty"]}), "One launch, with its arguments and name": ("launch", {})}
+        cases = {
+            "One `--func` call": ("func", {"funcs": ["empty"]}),
+            "One launch, with its arguments and name": ("launch", {}),
+        }
         for label, (command, what) in cases.items():
             bare = burst_ns(job, command)
             daemon.attach(job.pid, **what)
@@ -59,7 +62,10 @@ def command_time(daemon):
             samples.append(seconds("-m", "attachctl", "--socket", daemon.socket, "attach", job.pid, "--trust-seccomp"))
             daemon.detach(job.pid)
     bare = statistics.median(seconds("-c", "pass") for _ in range(RUNS))
-    yield "`attachctl attach` on a job with PyTorch loaded / `python -c pass`", f"{statistics.median(samples) * 1e3:.0f} / {bare * 1e3:.0f} ms"
+    yield (
+        "`attachctl attach` on a job with PyTorch loaded / `python -c pass`",
+        f"{statistics.median(samples) * 1e3:.0f} / {bare * 1e3:.0f} ms",
+    )
 
 
 if __name__ == "__main__":

@@ -5,7 +5,6 @@ import subprocess
 
 import pytest
 
-from attachd.interposer.layout import RING_COUNT, RING_EVENTS
 from tests.gauntlet import kills
 from tests.gauntlet.hazards import BY_NAME
 from tests.support import rigs
@@ -68,7 +67,7 @@ def test_a_new_daemon_adopts_every_attachment_and_counts_what_was_dropped(own_da
     quiet.ask("call 300")
 
     reports = [own_daemon.report(own_daemon.detach(job.pid)) for job in (quiet, busy)]
-    capacity = RING_COUNT * RING_EVENTS
+    capacity = 262_144
     assert [(each["calls"][0]["count"], each["dropped"], each["complete"]) for each in reports] == [
         (321, 0, True),
         (capacity, 300_000 - capacity, True),

@@ -35,7 +35,6 @@ def test_the_header_and_its_mirror_agree():
         "offsetof(struct frame, link)": "FRAME_SIZE",
         "offsetof(struct frame, target)": "FRAME_TARGET",
         "offsetof(struct private, forgotten)": layout.OPEN_CALLS * layout.OPEN_CALL.itemsize,
-        "EVENTS_OFFSET + RING_COUNT * RING_EVENTS * sizeof(struct event)": "REGION_SIZE",
         "HOOKS_OFFSET + MAX_HOOKS * sizeof(struct hook) <= PRIVATE_OFFSET": 1,
         "PRIVATE_OFFSET + sizeof(struct private) <= ALIVE_OFFSET": 1,
         "SHARED_OFFSET + sizeof(struct shared) <= EVENTS_OFFSET": 1,

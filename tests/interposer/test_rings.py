@@ -6,8 +6,11 @@ import numpy as np
 import pytest
 
 from attachd.interposer import layout, rings
-from attachd.interposer.layout import RING_EVENTS, SEQUENCE
+from attachd.interposer.layout import SEQUENCE
 from attachd.interposer.rings import Rings, RingsDamaged
+
+REGION_SIZE = layout.region_size(2 << 20)
+RING_EVENTS = layout.ring_events(REGION_SIZE)
 
 
 class Producer:
@@ -15,9 +18,9 @@ class Producer:
 
     def __init__(self):
         with open(os.memfd_create("rings"), "r+b") as file:
-            file.truncate(layout.REGION_SIZE)
-            self.memory = mmap.mmap(file.fileno(), layout.REGION_SIZE)
-            self.rings = Rings(file.fileno(), b"token")
+            file.truncate(REGION_SIZE)
+            self.memory = mmap.mmap(file.fileno(), REGION_SIZE)
+            self.rings = Rings(file.fileno(), b"token", REGION_SIZE)
         self.rings.start()
         self.control = np.frombuffer(self.memory, layout.SHARED, 1, layout.SHARED_OFFSET)["rings"][0]
         self.slots = np.frombuffer(self.memory, layout.RING_EVENT, RING_EVENTS, layout.EVENTS_OFFSET)

@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.build import TARGETS, build, library
+from tests.support.jobs import wait_until
 
 FUNCTIONS = ["unmovable", "versioned", "picked"]
 BINDINGS = {
@@ -14,8 +15,12 @@ BINDINGS = {
 }
 
 
+def definer():
+    return library("unmovable", "libunmovable.so", f"-Wl,--version-script={TARGETS}/unmovable.map", toolchain="gcc")
+
+
 def caller(*flags):
-    path = library("unmovable", "libunmovable.so", f"-Wl,--version-script={TARGETS}/unmovable.map", toolchain="gcc")
+    path = definer()
     return build("got_caller", *flags, str(path), f"-Wl,-rpath,{path.parent}", toolchain="gcc")
 
 
@@ -77,3 +82,31 @@ def test_an_inline_hook_under_a_preloaded_wrapper_counts_once(daemon, start):
     job.ask("CDLL(None).munmap(1, 12345)")
     assert int(job.ask(count)) > before
     assert [event["size"] for event in daemon.events(daemon.detach(job.pid), "munmap")].count(12345) == 1
+
+
+@pytest.fixture
+def loaded(start):
+    """A job that has loaded the definer globally, and an importer lazily."""
+    job = start("ctypes_caller.py")
+    importer = library("importer", "libimporter.so", "-Wl,-z,lazy", toolchain="gcc")
+    job.ask("(dl := CDLL(None)), setattr(dl.dlopen, 'restype', c_void_p), (close := __import__('_ctypes').dlclose)")
+    job.ask(f"(definer := dl.dlopen({bytes(definer())}, 0x101))")
+    job.ask(f"(load := lambda: CDLL(None, handle=dl.dlopen({bytes(importer)}, 1))), (importer := load())")
+    return job
+
+
+def test_the_loader_still_learns_that_one_library_needs_another(daemon, loaded):
+    daemon.attach(loaded.pid, funcs=["unmovable"])
+    assert loaded.ask("[importer.call_it(), close(definer), importer.call_it()]") == "[2, null, 2]"
+    assert daemon.calls(daemon.detach(loaded.pid))["unmovable"]["count"] == 2
+    assert loaded.ask("importer.call_it()") == "2"
+
+
+def test_an_importer_that_is_loaded_again_is_hooked_again(daemon, loaded):
+    loaded.ask("importer.call_it()")
+    daemon.attach(loaded.pid, funcs=["unmovable"])
+    loaded.ask("close(importer._handle), (importer := load())")
+    wait_until(lambda: daemon.target(loaded.pid)["probes"]["func"]["gap_ms"])
+    loaded.ask("importer.call_it(), importer.call_it()")
+    detached = daemon.try_detach(loaded.pid)
+    assert (detached["state"], daemon.calls(detached)["unmovable"]["count"]) == ("detached", 2)

@@ -174,3 +174,12 @@ def test_a_gloo_time_out_inside_our_hook_reaches_python_also_after_detach(daemon
     daemon.wait_for(alone.pid, "detached")
     assert daemon.calls(target)["gloo::allreduce"]["unfinished"] == 2
     assert not traces_of_attachd(alone.pid)
+
+
+def test_narrow_handles_and_a_datatype_that_is_freed_during_the_call(daemon, start):
+    job = start("ctypes_caller.py", library("simulated_mpi", "libmpi.so.12"))
+    daemon.attach(job.pid, probes=["mpi"])
+    job.ask("lib.MPI_Send(None, 10, c_uint64(0xBAD00000008), 1, 0, c_uint64(0xBAD44000000))")
+    job.ask("lib.MPI_Send(CFUNCTYPE(c_int)(lambda: lib.MPI_Type_free(byref(c_int(4)))), 10, 4, 1, 0, 0x44000000)")
+    events = daemon.events(daemon.detach(job.pid), "MPI_Send")
+    assert [(event["element_size"], event["communicator"]) for event in events] == [(8, 0x44000000), (0, 0x44000000)]

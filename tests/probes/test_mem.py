@@ -120,3 +120,12 @@ def test_the_events_are_those_that_strace_sees(daemon, start, tmp_path, cleanup)
     )
     assert [event[1:] for event in recorded] == traced
     assert {name for _, name, _, _ in traced} == set(arguments) and len(traced) > 25
+
+
+def test_threads_that_remap_and_give_all_back_show_no_growth(daemon, start):
+    job = start("remapping")
+    daemon.attach(job.pid, probes=["mem"])
+    job.ask()
+    report = daemon.report(daemon.detach(job.pid))
+    (row,) = report["memory"]
+    assert (report["dropped"], row["net_bytes"], row["sites"]) == (0, 0, [])

@@ -13,7 +13,7 @@ from pathlib import Path
 from attachctl._demo.snapshot import snapshot
 from tests.support.build import TARGETS
 
-PATIENCE = 15
+PATIENCE = 60
 _PR_SET_PTRACER = 0x59616D61
 _libc = ctypes.CDLL(None)
 
