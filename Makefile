@@ -2,11 +2,12 @@
 PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
+FUZZ_SECONDS ?= 60
 TORCH := torch==2.13.0
 NATIVE := attachd/interposer/interposer.so
 NATIVE_SOURCES := hatch_build.py $(wildcard attachd/interposer/*.[chS] clients/attachctl/_demo/*.c)
 
-.PHONY: demo test test-rigs test-gpu gauntlet bench lint wheel clean
+.PHONY: demo test test-rigs test-gpu gauntlet bench fuzz soak install uninstall lint wheel clean
 
 demo: $(VENV)/installed $(NATIVE)
 	$(BIN)/attachctl demo
@@ -33,6 +34,20 @@ lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+fuzz: $(VENV)/installed $(NATIVE)
+	$(BIN)/pip install --quiet atheris
+	for parser in messages elf rings recordings configuration; do \
+		$(BIN)/python -m tests.fuzz.parsers $$parser -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=.rigs/ || exit; done
+
+soak: $(VENV)/installed $(NATIVE)
+	SOAK_CYCLES=1024 $(BIN)/pytest -s --timeout 3600 tests/service/test_load.py
+
+install:
+	systemd/install.sh
+
+uninstall:
+	systemd/uninstall.sh
 
 wheel: $(VENV)/installed
 	$(BIN)/hatchling build --target wheel

@@ -1,5 +1,7 @@
 """One job, from attach to detach."""
 
+import logging
+import os
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -25,14 +27,25 @@ from attachd.attachment.store import Store
 from attachd.interposer.clock import Clock
 from attachd.interposer.rings import Rings
 from attachd.patching.journal import Journal
+from attachd.process.access import Caller
 from attachd.process.devices import devices_of
 from attachd.process.handle import Process
 from attachd.process.maps import Maps
 from attachd.process.threads import read_threads
-from attachd.protocol.errors import CannotWrite, Error, NoSafeMoment, NoSuchProcess, OperationInProgress
+from attachd.protocol.errors import (
+    CannotWrite,
+    Error,
+    NoSafeMoment,
+    NoSuchProcess,
+    OperationInProgress,
+    OperationTimedOut,
+)
 from attachd.protocol.framing import Json
+from attachd.protocol.text import printable
 from attachd.recording.events import describe_in_flight
 from attachd.tracer.pause import NotNow
+
+log = logging.getLogger(__name__)
 
 ATTACH_SECONDS = 3.0
 DRAIN_INTERVAL = 0.02
@@ -48,7 +61,10 @@ JOB_EXITED = Ending("the job exited", complete=False)
 
 
 class Attachment:
-    def __init__(self, store: Store, attachment_id: str, pid: int, name: str, process: Process | None) -> None:
+    def __init__(
+        self, store: Store, attachment_id: str, pid: int, name: str, process: Process | None, owner: Caller
+    ) -> None:
+        self.owner = owner
         self.id, self.pid, self.name = attachment_id, pid, name
         self.process = process
         self.journal: Journal | None = None
@@ -92,6 +108,8 @@ class Attachment:
         await self._clean_up()
 
     def end(self, ending: Ending) -> None:
+        if not self._ending:
+            log.info("%s: attachment to %d (%s) ends: %s", self.owner, self.pid, printable(self.name), ending.reason)
         self._ending = self._ending or ending
         self._must_end.set()
 
@@ -134,9 +152,10 @@ class Attachment:
         return plan.maps
 
     async def _prepare(self, process: Process, request: Request) -> Plan:
-        plan = await read_job(process.pid, plan_attach, process, request, self._store.journal_path(self.id))
+        ring_bytes, journal_path = self._store.quotas.ring_bytes, self._store.journal_path(self.id)
+        plan = await read_job(process.pid, plan_attach, process, request, ring_bytes, journal_path)
         if self._recorder is None:
-            start = await read_job(process.pid, describe_start, process, self.id, request.owner)
+            start = await read_job(process.pid, describe_start, process, self.id, self.owner.uid)
             self._recorder = await in_thread(Recorder.create, self._store.recording_path(self.id), start)
             if plan.uses_cuda and "gpu_mem" in plan.journal.probes and (devices := await devices_of(process.pid)):
                 with suppress(RecordingFailed):
@@ -168,13 +187,13 @@ class Attachment:
         self.ready.set()
         if self.process and self.journal and self._recorder and not self._ending:
             async with trio.open_nursery() as nursery:
+                shortage = partial(self._store.shortage_for, self.id, self.owner)
                 follower = Follower(self.process, self.journal, self._recorder, planned_for, self._replace_journal)
-                nursery.start_soon(self._end_on_failure, partial(_drain, self._recorder))
+                nursery.start_soon(self._end_on_failure, partial(_drain, self._recorder, shortage))
                 nursery.start_soon(self._end_on_failure, follower.run)
                 nursery.start_soon(self._end_at_exit, self.process)
                 nursery.start_soon(self._end_at_exec, self.process, self.journal)
-                if self.journal.ends_at is not None:
-                    nursery.start_soon(self._end_at, self.journal.ends_at)
+                nursery.start_soon(self._end_in_time, self.journal)
                 await self._must_end.wait()
                 self._recorder.stop()
                 nursery.cancel_scope.cancel()
@@ -199,16 +218,25 @@ class Attachment:
         while not self._ending:
             await trio.sleep(_EXEC_CHECK_INTERVAL)
             await self._notice_exec(process, journal)
+            with suppress(OperationTimedOut, OSError):
+                if not self.owner.is_admin and not await read_job(self.pid, self.owner.has_access, process):
+                    self.end(Ending("the job's credentials changed", complete=False))
 
     async def _notice_exec(self, process: Process, journal: Journal) -> None:
         with suppress(Error, OSError):
             if not await read_job(process.pid, is_in_place, process, journal):
-                self._ending = Ending("the job replaced itself with another program (exec)", complete=False)
-                self._must_end.set()
+                ending = Ending("the job replaced itself with another program (exec)", complete=False)
+                self.end(ending)
+                self._ending = ending  # also if a detach came first
 
-    async def _end_at(self, deadline: float) -> None:
-        await trio.sleep(max(deadline - time.monotonic(), 0))
-        self.end(Ending("its time was up", complete=True))
+    async def _end_in_time(self, journal: Journal) -> None:
+        limit = self._store.quotas.recording_seconds
+        age = time.clock_gettime(time.CLOCK_BOOTTIME) - journal.attached_ticks / os.sysconf("SC_CLK_TCK")
+        left, ending = limit - age, Ending(f"it reached the limit of {limit} s (recording_seconds)", complete=False)
+        if journal.ends_at is not None and (asked := journal.ends_at - time.monotonic()) < left + 1:
+            left, ending = asked, Ending("its time was up", complete=True)
+        await trio.sleep(max(left, 0))
+        self.end(ending)
 
     async def _clean_up(self) -> None:
         if self._recorder:
@@ -231,6 +259,10 @@ class Attachment:
     def finished(self) -> bool:
         """Nothing of ours is left anywhere."""
         return self._finished.is_set()
+
+    @property
+    def totals(self) -> dict[tuple[str, str], tuple[int, int]]:
+        return self._recorder.totals if self._recorder else {}
 
     def finish(self) -> None:
         if self.process:
@@ -255,7 +287,7 @@ class Attachment:
                 self._ending = Ending(str(failure), complete=False)
             with suppress(Error, OSError, RecordingFailed):
                 if job:
-                    await _add_closing_notes(job.process, self._recorder)
+                    await _add_closing_notes(job.process, self.owner, self._recorder)
             await in_thread(self._recorder.finish, *self._ending)
 
     async def in_flight(self) -> list[Json]:
@@ -305,21 +337,21 @@ def blank_target(pid: int, name: str | None = None) -> Json:
     return {"pid": pid, "name": name, "state": "detached", "probes": {}, **unknown}
 
 
-async def _drain(recorder: Recorder) -> None:
+async def _drain(recorder: Recorder, shortage: Callable[[], str | None]) -> None:
     while True:
         next_drain = trio.current_time() + DRAIN_INTERVAL
-        await in_thread(recorder.drain)
+        await in_thread(recorder.drain, shortage)
         await trio.sleep_until(next_drain)
 
 
-async def _add_closing_notes(process: Process, recorder: Recorder) -> None:
-    for kind, content in (await read_job(process.pid, _closing_notes, process)).items():
+async def _add_closing_notes(process: Process, owner: Caller, recorder: Recorder) -> None:
+    for kind, content in (await read_job(process.pid, _closing_notes, process, owner)).items():
         await in_thread(recorder.note, kind, content)
-    await name_sites(process, recorder)
+    await name_sites(process, owner, recorder)
 
 
-def _closing_notes(process: Process) -> dict[str, Json]:
+def _closing_notes(process: Process, owner: Caller) -> dict[str, Json]:
     """Threads and libraries that came after the attach."""
     check_kind(process)
-    with viewing(process) as view:
+    with viewing(process, owner) as view:
         return {"threads": describe_threads(list(read_threads(process).values())), "modules": describe_modules(view)}

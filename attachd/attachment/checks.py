@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from attachd.patching.journal import TOKEN_PREFIX
 from attachd.process import procfs
+from attachd.process.access import Caller
 from attachd.process.elf import BadElf, Header
 from attachd.process.family import shares_memory_with_parent
 from attachd.process.handle import Process
@@ -30,8 +31,8 @@ def check_kind(process: Process) -> None:
 
 
 @contextmanager
-def viewing(process: Process) -> Iterator[ProcessView]:
-    """Opening a process's memory takes the same rights as tracing it."""
+def viewing(process: Process, caller: Caller | None) -> Iterator[ProcessView]:
+    """Opening a process's memory takes the same rights as tracing it. `caller` is who will learn of it."""
     try:
         view = ProcessView(process)
     except PermissionError:
@@ -39,6 +40,9 @@ def viewing(process: Process) -> Iterator[ProcessView]:
         raise refusal_to_trace(process, thread._replace(tracer=0)) from None
     with view:
         try:
+            # After the open: the view is bound to one address space, and has been found current at the end.
+            if caller:
+                caller.require_access(process)
             yield view
         finally:
             view.check_current()

@@ -15,6 +15,7 @@ from attachd.attachment.plan import Plan, plan_catch_up
 from attachd.attachment.recorder import Recorder
 from attachd.patching.journal import Journal
 from attachd.process import procfs
+from attachd.process.access import Caller
 from attachd.process.handle import Process
 from attachd.process.maps import Maps
 from attachd.process.memory import Memory
@@ -62,7 +63,7 @@ class Follower:
                     await self._catch_up()
                 if not self._looks_due:
                     self._complete_until_ns = now
-                await name_sites(self._process, self._recorder)
+                await name_sites(self._process, self._journal.owner, self._recorder)
 
     async def close(self) -> None:
         """Notes the gaps that are still open when the recording ends."""
@@ -158,12 +159,12 @@ def _libraries_in(maps: Maps) -> list[tuple[int, int]]:
     return [(m.start, m.inode) for m in maps if m.private_code and m.inode and b"memfd:attachd-" not in m.path]
 
 
-async def name_sites(process: Process, recorder: Recorder) -> None:
+async def name_sites(process: Process, owner: Caller, recorder: Recorder) -> None:
     """Done here, because whoever reads the recording may not have the job's files."""
     if sites := recorder.unnamed_sites():
-        await in_thread(recorder.name_sites, await read_job(process.pid, _look_up, process, sites))
+        await in_thread(recorder.name_sites, await read_job(process.pid, _look_up, process, owner, sites))
 
 
-def _look_up(process: Process, sites: list[int]) -> dict[int, str]:
-    with viewing(process) as view:
+def _look_up(process: Process, owner: Caller, sites: list[int]) -> dict[int, str]:
+    with viewing(process, owner) as view:
         return {site: module.name_of(site) if (module := view.module_at(site)) else hex(site) for site in sites}

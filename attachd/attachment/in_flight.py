@@ -23,6 +23,7 @@ def as_events(unreturned: dict[OpenCall, bool], arguments: dict[OpenCall, bytes]
 
 def read_arguments(process: Process, journal: Journal, calls: list[OpenCall]) -> dict[OpenCall, bytes]:
     with Memory(process.live_dir()) as memory:
+        journal.owner.require_access(process)
         return {call: call.arguments(memory, journal.main_region) for call in calls}
 
 

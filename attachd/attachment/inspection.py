@@ -2,6 +2,7 @@
 
 from attachd.attachment.checks import check_enterable, check_kind, viewing
 from attachd.attachment.selection import Selection
+from attachd.process.access import Caller
 from attachd.process.freezer import is_frozen
 from attachd.process.handle import Process
 from attachd.process.threads import read_threads
@@ -11,12 +12,12 @@ from attachd.tracer.pause import NotNow
 from attachd.tracer.slack import find_slack
 
 
-def inspect(process: Process, *, attached: bool) -> Json:
+def inspect(process: Process, caller: Caller, *, attached: bool) -> Json:
     """Keys of a Target. A refusal is a finding here, not a failure."""
     found: Json = {"attachable": False, "threads": None, "libraries": []}
     try:
         check_kind(process)
-        with viewing(process) as view:
+        with viewing(process, caller) as view:
             threads = list(read_threads(process).values())
             found |= {"threads": len(threads), "libraries": [module.describe() for module in view.modules]}
             if attached:

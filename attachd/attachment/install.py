@@ -28,6 +28,7 @@ class PlanOutdated(Exception):
 
 def install(pause: Pause, plan: Plan) -> Rings | None:
     """Returns the rings, if this is the first plan. NotNow means that nothing was touched."""
+    plan.journal.owner.require_access(pause.process, list(pause.threads))  # stopped, it cannot change any more
     _check_unchanged(pause, plan)
     stacks = Stacks(pause, plan.maps)
     positions, moves = stacks.positions(), {old: new for patch in plan.patches for old, new in patch.moves}

@@ -34,12 +34,13 @@ class Leftovers:
 
 def survey(process: Process, journal: Journal) -> Leftovers | None:
     """None if the process is clean."""
-    with viewing(process) as view:
+    with viewing(process, None) as view:
         memory, token = view.memory, journal.token
         regions = [region for region in journal.regions if _is_mapped(view.maps, region, token)]
         descriptors = memfd.our_descriptors(view.directory, token)
         has_stub = any(slack.holds_stub(memory, token) for slack in journal.slacks)
-        if not (regions or descriptors or has_stub):
+        if not regions and not ((descriptors or has_stub) and journal.owner.has_access(process)):
+            # Mappings do not survive an exec, but a descriptor can be smuggled into a set-uid program.
             return None
         usable = (slack for slack in journal.slacks if slack.is_usable(memory, token))
         calls = read_open_calls(memory, regions[0]).calls if journal.main_region in regions else []

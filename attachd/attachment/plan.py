@@ -17,6 +17,7 @@ from attachd.patching.journal import Identity, Journal
 from attachd.patching.patch import Patch, PatchState, Route, file_position
 from attachd.probes.declare import find_driver
 from attachd.process import procfs
+from attachd.process.access import Caller
 from attachd.process.handle import Process
 from attachd.process.maps import PAGE, Maps
 from attachd.process.modules import ProcessView
@@ -30,13 +31,12 @@ from attachd.tracer.slack import find_slack
 
 @dataclass(frozen=True)
 class Request:
-    owner: int
+    owner: Caller
     probes: list[str] | None
     funcs: list[str]
     seconds: float | None = None
     trust_seccomp: bool = False
     ends_with_client: bool = False
-    ring_bytes: int = 20 << 20
 
 
 @dataclass(frozen=True)
@@ -62,9 +62,9 @@ class Plan:
         return self.journal.main_region in self.regions
 
 
-def plan_attach(process: Process, request: Request, journal_path: Path) -> Plan:
+def plan_attach(process: Process, request: Request, ring_bytes: int, journal_path: Path) -> Plan:
     check_kind(process)
-    with viewing(process) as view:
+    with viewing(process, request.owner) as view:
         threads = list(read_threads(process).values())
         check_enterable(view, threads, request.trust_seccomp)
         if view.is_starting:
@@ -73,7 +73,7 @@ def plan_attach(process: Process, request: Request, journal_path: Path) -> Plan:
         selection.add_requested(request.probes, request.funcs)
         selection.require_something()
         placer = Placer.around(view)
-        size = layout.region_size(request.ring_bytes)
+        size = layout.region_size(ring_bytes)
         main = Region(placer.place(size, ANYWHERE), size, 0)
         journal = _new_journal(view, request, journal_path, selection.describe())
         return _assemble(view, journal, selection, threads, placer, [main])
@@ -81,7 +81,7 @@ def plan_attach(process: Process, request: Request, journal_path: Path) -> Plan:
 
 def plan_catch_up(process: Process, journal: Journal) -> Plan:
     """Hooks what the job has loaded since, and forgets what it has unloaded."""
-    with viewing(process) as view:
+    with viewing(process, journal.owner) as view:
         threads = list(read_threads(process).values())
         patches = tuple(patch if _is_placed(view, patch) else replace(patch, retired=True) for patch in journal.patches)
         placed = [patch for patch in patches if not patch.retired]

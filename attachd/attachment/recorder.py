@@ -3,6 +3,7 @@
 import os
 import platform
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
@@ -26,7 +27,6 @@ from attachd.recording.events import Events, HookDescription
 from attachd.recording.reader import Reader
 from attachd.recording.writer import Writer
 
-MAX_RECORDING_BYTES = 32 << 30
 # The job may need this disk for its checkpoints, so the last of it is left alone.
 _RESERVE_BYTES, _RESERVE_SHARE = 1 << 30, 0.05
 _SITES_AT_ONCE = 500
@@ -47,7 +47,8 @@ class Recorder:
         self._clock = Clock()
         self._rings: Rings | None = None
         self._enricher = Enricher()
-        self._name_pieces = 0
+        self._name_pieces = self._checked_size = 0
+        self.totals: dict[tuple[str, str], tuple[int, int]] = {}  # calls and nanoseconds, by probe and name
 
     @classmethod
     def create(cls, path: Path, start: Json) -> "Recorder":
@@ -113,9 +114,11 @@ class Recorder:
         if self._rings:
             self._rings.stop()
 
-    def drain(self) -> None:
-        if self._store(self._take(last=False)):
-            self._check_room()
+    def drain(self, shortage: Callable[[], str | None]) -> None:
+        self._store(self._take(last=False))
+        if self._writer.size != self._checked_size:  # notes take room too
+            self._checked_size = self._writer.size
+            self._check_room(shortage)
 
     def flush(self, unreturned: Events) -> None:
         """The last drain. Of the calls that were open a moment ago, those that it does not find never returned."""
@@ -152,18 +155,26 @@ class Recorder:
             self._name_pieces += names["pieces"]
         return events
 
-    def _store(self, events: Events) -> int:
+    def _store(self, events: Events) -> None:
         try:
             if len(events):
                 self._clock.convert(events)
                 derived = self._enricher.derive(events)
                 self._writer.events(join([events, *derived]) if derived else events)
+                self._add_to_totals(events)
                 self.events += len(events)
         except OSError as error:
             raise _write_failure(error) from None
         finally:
             self._count_drops()
-        return len(events)
+
+    def _add_to_totals(self, events: Events) -> None:
+        counts, times = np.bincount(events["hook"]), np.bincount(events["hook"], events["duration"].astype(float))
+        totals = dict(self.totals)  # replaced whole, since another thread reads it
+        for hook in filter(None, map(self.hooks.get, np.flatnonzero(counts).tolist())):
+            count, ns = totals.get((hook.probe, hook.name), (0, 0))
+            totals[hook.probe, hook.name] = count + int(counts[hook.id]), ns + int(times[hook.id])
+        self.totals = totals
 
     def _count_drops(self) -> None:
         try:
@@ -174,9 +185,9 @@ class Recorder:
             self.dropped = dropped
             self.note("dropped", {"monotonic_ns": time.monotonic_ns(), "total": dropped})
 
-    def _check_room(self) -> None:
-        if self._writer.size > MAX_RECORDING_BYTES:
-            raise RecordingFailed(f"the recording reached its limit of {MAX_RECORDING_BYTES >> 30} GiB")
+    def _check_room(self, shortage: Callable[[], str | None]) -> None:
+        if reason := shortage():
+            raise RecordingFailed(reason)
         disk = self._writer.disk()
         if disk.f_bavail * disk.f_frsize < min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize * _RESERVE_SHARE):
             raise RecordingFailed("the disk that holds the recording is nearly full")

@@ -18,6 +18,7 @@ from attachd.attachment.store import Store
 from attachd.interposer.layout import LAYOUT_VERSION
 from attachd.patching.journal import BadJournal, Journal
 from attachd.process import procfs
+from attachd.process.access import Caller
 from attachd.process.devices import devices_of
 from attachd.process.family import shares_memory_with_parent
 from attachd.process.handle import Process
@@ -26,6 +27,7 @@ from attachd.protocol.errors import (
     AlreadyAttached,
     DaemonUnavailable,
     Error,
+    LimitReached,
     NoSuchProcess,
     NotAttached,
     OperationInProgress,
@@ -46,15 +48,19 @@ class Registry:
         self._by_pid: dict[int, Attachment] = {}
         self._unfinished: dict[str, Attachment] = {}
         self._closing = False
+        self.refusals = 0
 
     @property
     def is_idle(self) -> bool:
         return not self._unfinished
 
     @property
-    def pids(self) -> list[int]:
-        """Of the jobs that hold something of ours."""
-        return [pid for pid, attachment in self._by_pid.items() if not attachment.finished]
+    def live(self) -> list[Attachment]:
+        return [each for each in self._by_pid.values() if each.ready.is_set() and not each.finished]
+
+    def pids(self, caller: Caller) -> list[int]:
+        """Of the caller's jobs that hold something of ours."""
+        return [pid for pid, each in self._by_pid.items() if not each.finished and caller.owns(each.owner.uid)]
 
     async def adopt_all(self) -> None:
         adopted = []
@@ -71,7 +77,7 @@ class Registry:
                 continue
             job = journal.process
             log.info("adopting attachment %s to %d (%s)", journal.id, job.pid, printable(job.name))
-            adopted.append(Attachment(self.store, journal.id, job.pid, job.name, recovery.find_job(job)))
+            adopted.append(Attachment(self.store, journal.id, job.pid, job.name, recovery.find_job(job), journal.owner))
             self._start(adopted[-1], lambda attachment, journal=journal: attachment.adopt(journal))  # type: ignore[misc]
         for attachment in adopted:
             await attachment.ready.wait()
@@ -79,31 +85,34 @@ class Registry:
     async def attach(self, pid: int, request: Request) -> Json:
         name = None
         try:
-            process = await read_job(pid, Process, pid)
+            process = await read_job(pid, _open_for, request.owner, pid)
             name = process.name
             try:
+                await in_thread(self.store.require_room, request.owner)
                 await self._make_room_in(process)
+                self._check_quota(request.owner)
             except BaseException:
                 process.close()
                 raise
         except Error as refusal:
             target = blank_target(pid, name) | {"state": "refused", "error": refusal.as_json()}
         else:
-            attachment = Attachment(self.store, self.store.new_id(), pid, name, process)
+            attachment = Attachment(self.store, self.store.new_id(), pid, name, process, request.owner)
             self._start(attachment, lambda attachment: attachment.run(request))
             await attachment.ready.wait()
             target = attachment.describe()
+        self.refusals += bool(target["error"])
         return _logged("attach to", request.owner, target)
 
-    async def detach(self, pid: int, caller: int) -> Json:
-        attachment = self._by_pid.get(pid)
+    async def detach(self, pid: int, caller: Caller) -> Json:
+        attachment = self._owned(self._by_pid.get(pid), caller)
         try:
             if attachment is None:
-                with await read_job(pid, Process, pid):
-                    raise NotAttached("this daemon is not attached to it; `attachctl list` shows what is")
+                with await read_job(pid, _open_for, caller, pid):
+                    raise NotAttached("you have no attachment to it; `attachctl list` shows what is")
             await attachment.detach("detached")
         except Error as error:
-            state = "refused" if attachment or isinstance(error, NoSuchProcess) else "detached"
+            state = "detached" if isinstance(error, NotAttached) else "refused"
             return _logged("detach from", caller, blank_target(pid) | {"state": state, "error": error.as_json()})
         target = attachment.describe()
         if target["state"] in ("detached", "exited") and self._by_pid.get(pid) is attachment:
@@ -114,28 +123,53 @@ class Registry:
         if attachment := self._unfinished.get(recording):
             attachment.end(Ending(reason, complete=True))
 
-    async def inspect(self, pid: int) -> Json:
+    async def inspect(self, pid: int, caller: Caller) -> Json:
         try:
-            with await read_job(pid, Process, pid) as process:
-                attachment = self._attachment_to(process)
+            with await read_job(pid, _open_for, caller, pid) as process:
+                attachment = self._owned(self._attachment_to(process), caller)
                 target = attachment.describe() if attachment else blank_target(pid, process.name)
-                target |= await read_job(pid, lambda: inspect(process, attached=attachment is not None))
+                target |= await read_job(pid, lambda: inspect(process, caller, attached=attachment is not None))
                 uses_cuda = any(library["name"] == "libcuda.so.1" for library in target["libraries"])
                 in_flight = await attachment.in_flight() if attachment else []
                 return target | {"in_flight": in_flight, "devices": await devices_of(pid) if uses_cuda else []}
         except (Error, OSError) as failure:
-            if (ended := self._by_pid.get(pid)) and ended.ended.is_set():
+            if (ended := self._owned(self._by_pid.get(pid), caller)) and ended.ended.is_set():
                 return ended.describe()
             error = failure if isinstance(failure, Error) else NoSuchProcess("it is exiting; check the PID")
-            return _named("inspect", blank_target(pid) | {"state": "refused", "error": error.as_json()})
+            return _logged("inspect", caller, blank_target(pid) | {"state": "refused", "error": error.as_json()})
 
-    def targets(self) -> list[Json]:
-        return [attachment.describe() for attachment in self._by_pid.values() if attachment.ready.is_set()]
+    def targets(self, caller: Caller) -> list[Json]:
+        return [each.describe() for each in self._by_pid.values() if each.ready.is_set() and self._owned(each, caller)]
 
-    async def recordings(self) -> list[Json]:
-        recordings = await in_thread(self.store.recordings)
-        running = {key for key, attachment in self._unfinished.items() if not attachment.ended.is_set()}
-        return [recording | {"ended": recording["id"] not in running} for recording in recordings]
+    async def recordings(self, caller: Caller) -> list[Json]:
+        recordings = await in_thread(self.store.recordings, caller)
+        return [recording | {"ended": self._has_ended(recording["id"])} for recording in recordings]
+
+    async def delete_recordings(self, recordings: list[str], caller: Caller) -> None:
+        paths = await in_thread(lambda: [self.store.owned_path(recording, caller) for recording in recordings])
+        if running := [recording for recording in recordings if not self._has_ended(recording)]:
+            raise OperationInProgress(f"recording {running[0]} has not ended; detach first")
+        for path in paths:
+            await in_thread(lambda path=path: path.unlink(missing_ok=True))  # type: ignore[misc]
+            log.info("%s: deleted recording %s", caller, path.stem)
+
+    def _has_ended(self, recording: str) -> bool:
+        return recording not in self._unfinished or self._unfinished[recording].ended.is_set()
+
+    @staticmethod
+    def _owned(attachment: Attachment | None, caller: Caller) -> Attachment | None:
+        return attachment if attachment and caller.owns(attachment.owner.uid) else None
+
+    def _check_quota(self, caller: Caller) -> None:
+        limit = self.store.quotas.attachments_per_user
+        if not caller.is_admin and sum(each.owner.uid == caller.uid for each in self._unfinished.values()) >= limit:
+            raise LimitReached(f"you have {limit} attachments (attachments_per_user); detach from one")
+
+    async def hand_over(self) -> None:
+        """Leaves every attachment in place for the next daemon, but none half-made."""
+        self._closing = True
+        for attachment in list(self._unfinished.values()):
+            await attachment.ready.wait()
 
     async def shut_down(self) -> None:
         """Detaches everything. What is still draining stays in the journal, for the next daemon."""
@@ -195,6 +229,16 @@ class Registry:
                 del self._by_pid[pid]
 
 
+def _open_for(caller: Caller, pid: int) -> Process:
+    """Pins the process first, so that what is authorised is what will be used."""
+    with Process(pid) as process:
+        try:
+            caller.require_access(process)
+        except procfs.GONE:
+            raise NoSuchProcess("it has exited; check the PID") from None
+        return process.copy()
+
+
 def _inherited_by(process: Process) -> set[str]:
     return set() if shares_memory_with_parent(process) else attachments_in(Maps.of(process))
 
@@ -210,8 +254,9 @@ def _named(action: str, target: Json) -> Json:
     return target
 
 
-def _logged(action: str, caller: int | None, target: Json) -> Json:
+def _logged(action: str, caller: Caller | None, target: Json) -> Json:
     target = _named(action, target)
     outcome = target["error"]["message"] if target["error"] else f"{action} {_subject(target)}: {target['state']}"
-    log.info("%s: %s", "shutdown" if caller is None else f"uid {caller}", printable(outcome))
+    outcome += f" ({target['reason']})" if target["reason"] else ""
+    log.info("%s: %s", caller or "the daemon", printable(outcome))
     return target

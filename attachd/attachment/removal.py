@@ -154,6 +154,8 @@ class Removal:
         stacks = Stacks(pause, leftovers.maps)
         regions = [region for region in leftovers.regions if region.is_present(memory, journal.token)]
         stubs = [slack for slack in journal.slacks if slack.holds_stub(memory, journal.token)]
+        if not regions and not journal.owner.has_access(pause.process):
+            return
         patches = journal.patches if journal.main_region in regions else ()
         for patch in patches:
             if not patch.for_unwinder:

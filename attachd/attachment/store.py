@@ -5,19 +5,35 @@ import json
 import os
 import re
 import secrets
-from contextlib import suppress
+import threading
+from collections import Counter
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from attachd.protocol.errors import BadRecording, DaemonUnavailable, NoSuchRecording
+from attachd.attachment.quotas import Quotas
+from attachd.process.access import Caller
+from attachd.protocol.errors import BadRecording, DaemonUnavailable, LimitReached, NoSuchRecording
 from attachd.protocol.framing import Json
 from attachd.recording.chunks import ChunkReader
 
 _ID = re.compile("[0-9a-f]{12}")
 
 
+@dataclass
+class _Entry:
+    owner: int
+    started_ns: int
+    description: Json
+    size: int = 0
+
+
 class Store:
-    def __init__(self, root: Path) -> None:
+    def __init__(self, root: Path, quotas: Quotas) -> None:
+        self.quotas = quotas
+        self._entries: dict[str, _Entry] = {}
+        self._used: Counter[int] = Counter()  # bytes, by owner
+        self._accounting = threading.Lock()
         self._journals, self._recordings = root / "journal", root / "recordings"
         try:
             root.mkdir(0o700, parents=True, exist_ok=True)
@@ -46,19 +62,60 @@ class Store:
     def recording_path(self, recording: str) -> Path:
         return self._recordings / f"{recording}.attachd"
 
-    def open_recording(self, recording: str) -> int:
-        if _ID.fullmatch(recording):
-            with suppress(FileNotFoundError):
-                return os.open(self.recording_path(recording), os.O_RDONLY)
-        raise NoSuchRecording(f"there is no recording {recording[:40]!r}; `attachctl list` shows those there are")
+    def open_recording(self, recording: str, caller: Caller) -> int:
+        return os.open(self.owned_path(recording, caller), os.O_RDONLY)
 
-    def recordings(self) -> list[Json]:
+    def owned_path(self, recording: str, caller: Caller) -> Path:
+        """Another user's recording is as good as absent."""
+        entry = self._refresh(recording) if _ID.fullmatch(recording) else None
+        if entry is None or not caller.owns(entry.owner):
+            raise NoSuchRecording(f"there is no recording {recording[:40]!r}; `attachctl list` shows those there are")
+        return self.recording_path(recording)
+
+    def recordings(self, caller: Caller) -> list[Json]:
         """Oldest first."""
-        found = []
-        for path in self._recordings.glob("*.attachd"):
-            with suppress(OSError, BadRecording, StopIteration, ValueError, KeyError):
-                found.append(_describe(path))
-        return [description for _, description in sorted(found, key=lambda entry: entry[0])]
+        entries = sorted((entry for entry in self._scan() if caller.owns(entry.owner)), key=lambda e: e.started_ns)
+        return [entry.description | {"bytes": entry.size} for entry in entries]
+
+    def require_room(self, caller: Caller) -> None:
+        self._scan()  # an administrator may have removed files
+        if shortage := self._shortage(caller):
+            raise LimitReached(f"{shortage}; make room with `attachctl delete ID`")
+
+    def shortage_for(self, recording: str, owner: Caller) -> str | None:
+        """Why a recording may grow no further, if that is so."""
+        entry = self._refresh(recording)
+        if entry and entry.size > self.quotas.recording_bytes:
+            return f"the recording reached the limit of {self.quotas.recording_bytes:,} bytes (recording_bytes)"
+        return self._shortage(owner)
+
+    def _shortage(self, owner: Caller) -> str | None:
+        with self._accounting:
+            total, own = self._used.total(), self._used[owner.uid]
+        if total >= self.quotas.state_bytes:
+            return f"recordings have reached the limit of {self.quotas.state_bytes:,} bytes (state_bytes)"
+        if not owner.is_admin and own >= self.quotas.state_bytes_per_user:
+            limit = self.quotas.state_bytes_per_user
+            return f"your recordings have reached the limit of {limit:,} bytes (state_bytes_per_user)"
+        return None
+
+    def _scan(self) -> list[_Entry]:
+        names = {name.removesuffix(".attachd") for name in os.listdir(self._recordings)} | self._entries.copy().keys()
+        return list(filter(None, map(self._refresh, filter(_ID.fullmatch, names))))
+
+    def _refresh(self, recording: str) -> _Entry | None:
+        path = self.recording_path(recording)
+        try:
+            size, entry = path.stat().st_size, self._entries.get(recording) or _read_entry(path)
+        except (OSError, BadRecording, StopIteration, ValueError, KeyError):
+            size, entry = 0, None
+        with self._accounting:
+            if old := self._entries.pop(recording, None):
+                self._used[old.owner] -= old.size
+            if entry:
+                self._entries[recording], entry.size = entry, size
+                self._used[entry.owner] += size
+        return entry
 
 
 def _check_private(folder: Path) -> None:
@@ -68,15 +125,13 @@ def _check_private(folder: Path) -> None:
         raise DaemonUnavailable(f"{folder} can be changed by other users; remove it, or give another --state-dir")
 
 
-def _describe(path: Path) -> tuple[int, Json]:
+def _read_entry(path: Path) -> _Entry:
     with path.open("rb") as file:
         start = json.loads(bytes(next(iter(ChunkReader(file, str(path)))).payload))
-        size = os.fstat(file.fileno()).st_size
-    started_ns = start["clock"]["realtime_ns"]
-    return started_ns, {
-        "id": path.stem,
-        "pid": start["process"]["pid"],
-        "name": start["process"]["name"],
-        "started": datetime.fromtimestamp(started_ns / 1e9, UTC).isoformat(timespec="seconds"),
-        "bytes": size,
-    }
+    started_ns, process = start["clock"]["realtime_ns"], start["process"]
+    started = datetime.fromtimestamp(started_ns / 1e9, UTC).isoformat(timespec="seconds")
+    return _Entry(
+        start["owner"],
+        started_ns,
+        {"id": path.stem, "pid": process["pid"], "name": process["name"], "started": started},
+    )

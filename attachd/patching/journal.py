@@ -11,6 +11,7 @@ from pathlib import Path
 from attachd.interposer.limits import Loan
 from attachd.interposer.mapping import Region
 from attachd.patching.patch import Patch
+from attachd.process.access import Caller
 from attachd.protocol.errors import CannotWrite
 from attachd.protocol.framing import Json
 from attachd.tracer.slack import Slack
@@ -38,7 +39,7 @@ class Identity:
 class Journal:
     path: Path
     id: str  # the recording's too
-    owner: int
+    owner: Caller
     process: Identity
     attached_ticks: int  # forks that are older cannot have inherited anything
     layout_version: int
@@ -83,6 +84,7 @@ class Journal:
             fields = json.loads(path.read_bytes())
             if (version := fields.pop("version")) != VERSION:
                 raise BadJournal(f"{path} has version {version!r}, and this daemon reads {VERSION}; upgrade it")
+            fields["owner"] = Caller(**fields["owner"])
             fields["process"] = Identity(**fields["process"])
             fields["slacks"] = tuple(Slack(**_unhex(s, "original", "module_identity")) for s in fields["slacks"])
             fields["regions"] = tuple(Region(**region) for region in fields["regions"])

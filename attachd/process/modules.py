@@ -146,7 +146,8 @@ class ProcessView:
 
     def check_current(self) -> None:
         """After an exit or an exec every read has failed, and whatever was concluded from that is wrong."""
-        if not any(self.memory.peek(mapping.start, 1) for mapping in self.maps if mapping.private_code):
+        readable = any(self.memory.peek(mapping.start, 1) for mapping in self.maps if mapping.private_code)
+        if not readable or not self.process.is_running_thread(self.tid):
             raise ProcessLookupError(f"{self.process} changed while it was read")
 
     @property

@@ -93,6 +93,14 @@ class CannotWrite(Error):
     """A file could not be written."""
 
 
+class LimitReached(Error):
+    """The request would pass one of the daemon's configured limits."""
+
+
+class BadConfiguration(Error):
+    """The configuration file cannot be used."""
+
+
 class DaemonUnavailable(Error):
     """The daemon cannot be started or reached."""
 

@@ -25,6 +25,10 @@ class Decoder:
     def feed(self, data: bytes | bytearray) -> None:
         self._buffer += data
 
+    @property
+    def is_midway(self) -> bool:
+        return bool(self._buffer)
+
     def next_message(self) -> Json | None:
         """The next whole message, or None until more has been fed."""
         end = self._buffer.find(0, 0, self._limit + 1)

@@ -1,12 +1,16 @@
 """The `attachd` command."""
 
 import argparse
+import json
 import logging
 import os
 import resource
 import signal
+import socket
 import sys
+from collections.abc import AsyncIterator
 from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 
 import trio
@@ -16,12 +20,18 @@ from attachd.attachment.registry import Registry
 from attachd.attachment.store import Store
 from attachd.interposer.image import load_image
 from attachd.protocol import SYSTEM_SOCKET
-from attachd.protocol.errors import Error
+from attachd.protocol.errors import BadConfiguration, Error
+from attachd.protocol.text import printable
+from attachd.service import metrics, systemd
+from attachd.service.admission import group_id
+from attachd.service.config import SYSTEM_CONFIG, Config, load
 from attachd.service.server import Server, listen
 
 log = logging.getLogger(__name__)
 
 SYSTEM_STATE = "/var/lib/attachd"
+HAND_OVER = signal.SIGUSR2
+_EX_CONFIG = 78  # tells systemd not to try again
 
 
 def main() -> int:
@@ -38,39 +48,74 @@ def main() -> int:
     parser.add_argument(
         "--exit-when-idle", type=float, metavar="SECONDS", help="exit after this long with no client and no attachment"
     )
+    parser.add_argument("--config", type=Path, metavar="FILE", help=f"default, for root: {SYSTEM_CONFIG} if it exists")
+    parser.add_argument("--check-config", action="store_true", help="print the configuration as understood, and exit")
     arguments = parser.parse_args()
-    logging.basicConfig(level=logging.INFO, format="%(asctime)s attachd: %(message)s")
-    logging.raiseExceptions = False  # a full disk must not turn each line into a traceback
+    systemd.set_up_logging()
     _, most_descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_descriptors, most_descriptors))  # several for each job and fork
     try:
+        path = arguments.config or (SYSTEM_CONFIG if os.geteuid() == 0 and SYSTEM_CONFIG.exists() else None)
+        config = load(path) if path else Config()
+        if arguments.check_config:
+            print(json.dumps(asdict(config), indent=2, default=str))
+            return 0
         load_image()
-        trio.run(_serve, arguments.socket.absolute(), Store(arguments.state_dir.absolute()), arguments.exit_when_idle)
+        store = Store(arguments.state_dir.absolute(), config.quotas)
+        trio.run(_run, arguments.socket.absolute(), store, config, arguments.exit_when_idle)
     except Error as error:
-        print(f"attachd: {error.message}", file=sys.stderr)
-        return 1
+        print(f"attachd: {printable(error.message)}", file=sys.stderr)
+        return _EX_CONFIG if isinstance(error, BadConfiguration) else 1
     return 0
 
 
-async def _serve(path: Path, store: Store, idle_seconds: float | None) -> None:
+async def _run(path: Path, store: Store, config: Config, idle_seconds: float | None) -> None:
+    activated = systemd.activated_socket()
+    scrape_ports = await metrics.open_port(*config.metrics.listen) if config.metrics.listen else []
     # Signals stay caught to the very end: a second Ctrl-C must not cut the detaching short.
-    with trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP) as signals, listen(path) as listener:
+    with (
+        trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, HAND_OVER) as signals,
+        activated or listen(path, group_id(config.group)) as listener,
+    ):
         async with trio.open_nursery() as tasks:
             registry = Registry(store, tasks)
-            server = Server(registry)
+            server = Server(registry, config)
+            tasks.start_soon(systemd.feed_watchdog)
             await registry.adopt_all()
-            _announce(path)
-            async with trio.open_nursery() as serving:
-                serving.start_soon(server.serve, listener, tasks)
-                if idle_seconds is not None:
-                    serving.start_soon(_cancel_when_idle, server, registry, idle_seconds, serving.cancel_scope)
-                log.info("%s: detaching from everything", signal.Signals(await anext(signals)).name)
-                serving.cancel_scope.cancel()
-            with suppress(OSError):
-                os.unlink(path)
-            await registry.shut_down()
+            if scrape_ports:
+                tasks.start_soon(metrics.serve, registry, scrape_ports)
+            if config.metrics.textfile:
+                tasks.start_soon(metrics.write_file, registry, config.metrics.textfile, config.metrics.interval_seconds)
+            _announce(Path(listener.getsockname()))
+            systemd.notify("READY=1")
+            received = await _serve(server, listener, tasks, registry, signals, idle_seconds)
+            systemd.notify("STOPPING=1")
+            if not activated:
+                with suppress(OSError):
+                    os.unlink(path)
+            log.info("handing over to the next daemon" if received == HAND_OVER else "detaching from everything")
+            await (registry.hand_over() if received == HAND_OVER else registry.shut_down())
             await server.finish_calls()
             tasks.cancel_scope.cancel()
+
+
+async def _serve(
+    server: Server,
+    listener: socket.socket,
+    tasks: trio.Nursery,
+    registry: Registry,
+    signals: AsyncIterator[int],
+    idle_seconds: float | None,
+) -> int | None:
+    """Returns the signal that ended it, if one did."""
+    received = None
+    async with trio.open_nursery() as serving:
+        serving.start_soon(server.serve, listener, tasks)
+        if idle_seconds is not None:
+            serving.start_soon(_cancel_when_idle, server, registry, idle_seconds, serving.cancel_scope)
+        received = await anext(signals)
+        serving.cancel_scope.cancel()
+    return received
 
 
 def _announce(path: Path) -> None:
@@ -82,7 +127,7 @@ def _announce(path: Path) -> None:
 async def _cancel_when_idle(server: Server, registry: Registry, seconds: float, scope: trio.CancelScope) -> None:
     while True:
         await trio.sleep(seconds / 4)
-        if server.connections or not registry.is_idle:
+        if server.admission.connections or not registry.is_idle:
             server.last_used = trio.current_time()
         elif trio.current_time() - server.last_used >= seconds:
             scope.cancel()

@@ -1,5 +1,6 @@
 """The Varlink methods, for one connection."""
 
+import os
 from collections.abc import Awaitable, Callable
 from importlib.resources import files
 from typing import NamedTuple
@@ -7,17 +8,19 @@ from typing import NamedTuple
 import trio
 
 from attachd import __version__, probes
+from attachd.attachment.blocking import in_thread
 from attachd.attachment.plan import Request
 from attachd.attachment.registry import Registry
+from attachd.process.access import Caller
+from attachd.process.host import check_host, finding
 from attachd.protocol import INTERFACE, MAX_FUNCS, MAX_PID, MAX_SECONDS, MAX_TARGETS
 from attachd.protocol.errors import InvalidRequest
 from attachd.protocol.framing import Json
+from attachd.service.admission import Share
 from attachd.service.parameters import Parameters, VarlinkError
 
 _SERVICE = "org.varlink.service"
 _INTERFACES = (INTERFACE, _SERVICE)
-# More at once would only stretch each job's pause, as the workers take turns at the GIL.
-_TARGETS_AT_ONCE = 8
 
 
 class Reply(NamedTuple):
@@ -26,7 +29,8 @@ class Reply(NamedTuple):
 
 
 class Session:
-    def __init__(self, registry: Registry, caller: int) -> None:
+    def __init__(self, registry: Registry, caller: Caller, share: Share) -> None:
+        self._share = share
         self._registry = registry
         self._caller = caller
         self._held: list[str] = []
@@ -37,6 +41,8 @@ class Session:
             f"{INTERFACE}.Inspect": (self._inspect, ("pid",)),
             f"{INTERFACE}.List": (self._list, ()),
             f"{INTERFACE}.OpenRecording": (self._open_recording, ("id",)),
+            f"{INTERFACE}.DeleteRecordings": (self._delete_recordings, ("ids",)),
+            f"{INTERFACE}.Check": (self._check, ()),
             f"{_SERVICE}.GetInfo": (self._get_info, ()),
             f"{_SERVICE}.GetInterfaceDescription": (self._get_interface_description, ("interface",)),
         }
@@ -74,7 +80,7 @@ class Session:
             raise InvalidRequest(f"that is {len(request.funcs)} functions; ask for {MAX_FUNCS} at most")
         if request.seconds is not None and not 0 < request.seconds <= MAX_SECONDS:
             raise InvalidRequest("the duration must be above zero, and a year at most")
-        targets = await _for_each(pids, lambda pid: self._registry.attach(pid, request))
+        targets = await self._for_each(pids, lambda pid: self._registry.attach(pid, request))
         if request.ends_with_client:
             self._held += [target["recording"] for target in targets if target["recording"]]
         return Reply({"targets": targets})
@@ -83,18 +89,46 @@ class Session:
         pids = given.integers("pids")
         if given.flag("all") and pids:
             raise InvalidRequest("give either PIDs or all, not both")
-        pids = self._registry.pids if given.flag("all") else _checked_pids(pids)
-        return Reply({"targets": await _for_each(pids, lambda pid: self._registry.detach(pid, self._caller))})
+        pids = self._registry.pids(self._caller) if given.flag("all") else _checked_pids(pids)
+        return Reply({"targets": await self._for_each(pids, lambda pid: self._registry.detach(pid, self._caller))})
 
     async def _inspect(self, given: Parameters) -> Reply:
-        (pid,) = _checked_pids([given.integer("pid")])
-        return Reply({"targets": [await self._registry.inspect(pid)]})
+        pids = _checked_pids([given.integer("pid")])
+        return Reply({"targets": await self._for_each(pids, lambda pid: self._registry.inspect(pid, self._caller))})
 
     async def _list(self, _: Parameters) -> Reply:
-        return Reply({"targets": self._registry.targets(), "recordings": await self._registry.recordings()})
+        async with self._share.turns:
+            recordings = await self._registry.recordings(self._caller)
+        return Reply({"targets": self._registry.targets(self._caller), "recordings": recordings})
 
     async def _open_recording(self, given: Parameters) -> Reply:
-        return Reply({"descriptor": 0}, self._registry.store.open_recording(given.string("id")))
+        return Reply(
+            {"descriptor": 0}, await in_thread(self._registry.store.open_recording, given.string("id"), self._caller)
+        )
+
+    async def _delete_recordings(self, given: Parameters) -> Reply:
+        await self._registry.delete_recordings(given.strings("ids") or [], self._caller)
+        return Reply({})
+
+    async def _check(self, _: Parameters) -> Reply:
+        daemon = finding("daemon", "ok", f"attachd {__version__} answers, as uid {os.geteuid()}")
+        reach = "any job that the daemon can" if self._caller.is_admin else "your own jobs"
+        async with self._share.turns:
+            host = await in_thread(check_host)
+        return Reply({"checks": [daemon, finding("permissions", "ok", f"{self._caller} may attach to {reach}"), *host]})
+
+    async def _for_each(self, pids: list[int], action: Callable[[int], Awaitable[Json]]) -> list[Json]:
+        results: dict[int, Json] = {}
+        self._share.tokens -= len(pids) // 8  # a large request is paid for afterwards
+
+        async def one(pid: int) -> None:
+            async with self._share.turns:
+                results[pid] = await action(pid)
+
+        async with trio.open_nursery() as nursery:
+            for pid in pids:
+                nursery.start_soon(one, pid)
+        return [results[pid] for pid in pids]
 
     async def _get_info(self, _: Parameters) -> Reply:
         about = {"vendor": "attachd", "product": "attachd", "version": __version__, "url": ""}
@@ -112,17 +146,3 @@ def _checked_pids(pids: list[int] | None) -> list[int]:
     if not all(0 < pid <= MAX_PID for pid in pids):
         raise InvalidRequest(f"a PID is a number from 1 to {MAX_PID}")
     return pids
-
-
-async def _for_each(pids: list[int], action: Callable[[int], Awaitable[Json]]) -> list[Json]:
-    results: dict[int, Json] = {}
-    limiter = trio.CapacityLimiter(_TARGETS_AT_ONCE)
-
-    async def one(pid: int) -> None:
-        async with limiter:
-            results[pid] = await action(pid)
-
-    async with trio.open_nursery() as nursery:
-        for pid in pids:
-            nursery.start_soon(one, pid)
-    return [results[pid] for pid in pids]

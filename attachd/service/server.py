@@ -1,12 +1,10 @@
 """Serves Varlink on a Unix socket."""
 
 import array
-import logging
 import math
 import os
 import socket
 import stat
-import struct
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,23 +13,27 @@ import trio
 from attachd.attachment.faults import as_error
 from attachd.attachment.registry import Registry
 from attachd.protocol import INTERFACE, framing
-from attachd.protocol.errors import DaemonUnavailable, Error, InvalidRequest, PermissionDenied
+from attachd.protocol.errors import DaemonUnavailable, Error, InvalidRequest, LimitReached
 from attachd.protocol.framing import Json
+from attachd.service.admission import Admission, Share
+from attachd.service.config import Config
 from attachd.service.methods import Session
 from attachd.service.parameters import VarlinkError
 
-log = logging.getLogger(__name__)
-
 _FAREWELL_SECONDS = 1.0
+_SO_PASSRIGHTS = 83
 
 
-def listen(path: Path) -> socket.socket:
+def listen(path: Path, group: int | None) -> socket.socket:
     listener = socket.socket(socket.AF_UNIX)
     try:
         path.parent.mkdir(0o755, parents=True, exist_ok=True)
         _remove_stale_socket(path)
         listener.bind(str(path))
         path.chmod(0o600)
+        if group is not None and os.geteuid() == 0:
+            os.chown(path, -1, group)
+            path.chmod(0o660)
         listener.listen(socket.SOMAXCONN)
     except OSError as error:
         listener.close()
@@ -52,13 +54,16 @@ def _remove_stale_socket(path: Path) -> None:
 
 
 class Server:
-    def __init__(self, registry: Registry) -> None:
-        self._registry = registry
+    def __init__(self, registry: Registry, config: Config) -> None:
+        self._registry, self._limits = registry, config.connections
         self._calls = trio.CapacityLimiter(math.inf)  # only counts them
-        self.connections = 0
+        self.admission = Admission(config)
         self.last_used = trio.current_time()
 
     async def serve(self, listener: socket.socket, handlers: trio.Nursery) -> None:
+        # From Linux 6.16, the kernel can turn stray descriptors away. Even closing one can be made to block.
+        with suppress(OSError):
+            listener.setsockopt(socket.SOL_SOCKET, _SO_PASSRIGHTS, 0)
         listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
         await trio.serve_listeners(self._handle, listeners, handler_nursery=handlers)
 
@@ -69,54 +74,66 @@ class Server:
                 await trio.sleep(0.005)
 
     async def _handle(self, stream: trio.SocketStream) -> None:
-        _, uid, _ = struct.unpack("3I", stream.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
-        session = Session(self._registry, uid)
-        self.connections += 1
-        try:
-            with suppress(trio.BrokenResourceError, OSError):
+        share = self.admission.share_of(stream)
+        with suppress(trio.BrokenResourceError, OSError):
+            try:
+                with self.admission.connected(share):
+                    session = Session(self._registry, await self.admission.identify(stream), share)
+                    try:
+                        await self._converse(stream, session, share)
+                    finally:
+                        session.close()
+                        self.last_used = trio.current_time()
+            except Error as refusal:
+                share.log_refusal("a connection", refusal)
+                with trio.move_on_after(_FAREWELL_SECONDS / 10):
+                    await _send(stream, _error_reply(refusal))
+                    await stream.receive_some()  # closing with a call unread would reset the connection
+
+    async def _converse(self, stream: trio.SocketStream, session: Session, share: Share) -> None:
+        decoder = framing.Decoder(self._limits.message_bytes)
+        while (message := await self._receive(stream, decoder)) is not None:
+            share.spend()
+            async with self._calls:
+                reply, descriptor = await _answer(session, share, message)
                 try:
-                    await _check_caller(stream, uid)
-                    await _converse(stream, session, self._calls)
-                except (PermissionDenied, InvalidRequest) as refusal:
-                    with trio.move_on_after(_FAREWELL_SECONDS):
-                        await _send(stream, _error_reply(refusal))
-        finally:
-            session.close()
-            self.connections -= 1
-            self.last_used = trio.current_time()
-
-
-async def _check_caller(stream: trio.SocketStream, uid: int) -> None:
-    if uid not in (0, os.geteuid()):
-        log.info("uid %d: connection refused", uid)
-        with trio.move_on_after(_FAREWELL_SECONDS):
-            await stream.receive_some()  # so that the refusal arrives as the answer to a call
-        raise PermissionDenied(f"this daemon serves only root and uid {os.geteuid()}; run as one of them")
-
-
-async def _converse(stream: trio.SocketStream, session: Session, calls: trio.CapacityLimiter) -> None:
-    decoder = framing.Decoder(framing.MAX_REQUEST_BYTES)
-    async for data in stream:
-        decoder.feed(data)
-        while (message := decoder.next_message()) is not None:
-            async with calls:
-                reply, descriptor = await _answer(session, message)
-                try:
-                    if not message.get("oneway"):
-                        await _send(stream, reply, descriptor)
+                    with trio.move_on_after(self._limits.message_seconds) as sending:
+                        if not message.get("oneway"):
+                            await _send(stream, reply, descriptor)
                 finally:
                     if descriptor is not None:
                         os.close(descriptor)
+            if sending.cancelled_caught:
+                raise LimitReached("the reply was not read in time (message_seconds); read each before the next call")
+
+    async def _receive(self, stream: trio.SocketStream, decoder: framing.Decoder) -> Json | None:
+        """A client may be silent for as long as it likes, but not in the middle of a message."""
+        with trio.CancelScope() as midway:
+            while (message := decoder.next_message()) is None:
+                if decoder.is_midway:
+                    midway.deadline = min(midway.deadline, trio.current_time() + self._limits.message_seconds)
+                data, _, flags, _ = await stream.socket.recvmsg(65536)
+                if flags & socket.MSG_CTRUNC:
+                    raise InvalidRequest("no call takes a descriptor; send none")
+                if not data:
+                    return None
+                decoder.feed(data)
+            return message
+        raise LimitReached(
+            f"the message took more than {self._limits.message_seconds} s (message_seconds); send it whole"
+        )
 
 
-async def _answer(session: Session, message: Json) -> tuple[Json, int | None]:
+async def _answer(session: Session, share: Share, message: Json) -> tuple[Json, int | None]:
     try:
         parameters, descriptor = await session.call(message)
         return {"parameters": parameters}, descriptor
     except VarlinkError as error:
-        return error.reply, None
+        refusal, reply = Error(str(error)), error.reply
     except Exception as error:
-        return _error_reply(as_error(error)), None
+        reply = _error_reply(refusal := as_error(error))
+    share.log_refusal(f"the call {str(message.get('method'))[:80]!r}", refusal)
+    return reply, None
 
 
 def _error_reply(error: Error) -> Json:

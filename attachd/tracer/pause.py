@@ -2,6 +2,7 @@
 
 import errno
 import os
+import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -37,6 +38,16 @@ _SAFE_TO_RESTART = {
 
 class NotNow(Exception):
     """The job is as it was, and another try may succeed. The text says what was in the way."""
+
+
+@dataclass
+class PauseTotals:
+    count: int = 0
+    seconds: float = 0.0
+    longest: float = 0.0
+
+
+TOTALS = PauseTotals()  # of all jobs, for the metrics
 
 
 @dataclass
@@ -123,6 +134,9 @@ class Pause:
             pause_ms = (time.monotonic() - self._began) * 1000
             self._attempts.longest_pause_ms = max(self._attempts.longest_pause_ms, pause_ms)
             self._attempts.pauses += 1
+            TOTALS.count += 1
+            TOTALS.seconds += pause_ms / 1000
+            TOTALS.longest = max(TOTALS.longest, pause_ms / 1000)
         self._see_laggards_out()
 
     def _rank(self, tid: int, call: int) -> tuple[bool, bool, bool]:
@@ -167,7 +181,10 @@ class Pause:
             return False
         except PermissionError:
             if self.process.is_running_thread(tid):
-                raise refusal_to_trace(self.process, read_thread(self.process, tid)) from None
+                thread = read_thread(self.process, tid)
+                if thread.tracer == threading.get_native_id():  # a thread that we hold has taken over this id
+                    raise NotNow("it is in an exec") from None
+                raise refusal_to_trace(self.process, thread) from None
             self._main_thread_exited |= tid == self.process.pid
             return False
         self.seizure.tids.add(tid)

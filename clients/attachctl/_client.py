@@ -66,6 +66,10 @@ class Client:
         with Output(path) as output:
             output.write(self._open(recordings))
 
+    def delete(self, recordings: Iterable[str]) -> None:
+        """Deletes recordings that have ended from the daemon's state folder: all of them, or none."""
+        self._connection.call("DeleteRecordings", ids=list(recordings))
+
     def _open(self, recordings: Iterable[str]) -> Iterator[tuple[str, BinaryIO]]:
         for recording in dict.fromkeys(recordings):
             self._connection.call("OpenRecording", id=recording)

@@ -2,6 +2,7 @@
 
 import os
 import socket
+from contextlib import suppress
 
 from attachd.protocol import INTERFACE, framing
 from attachd.protocol.errors import DaemonUnavailable, Error, InvalidRequest, PermissionDenied
@@ -22,7 +23,9 @@ class Connection:
         except OSError as error:
             self.close()
             if isinstance(error, PermissionError):
-                raise PermissionDenied(f"you may not use the daemon at {path}; run as root, or as its user") from None
+                raise PermissionDenied(
+                    f"you may not use the daemon at {path}; run as root, or join the group attachd and log in again"
+                ) from None
             cause = error.strerror or error
             raise DaemonUnavailable(f"no daemon answers at {path}: {cause}; start attachd, or check the path") from None
         self._socket.settimeout(_REPLY_SECONDS)
@@ -34,10 +37,9 @@ class Connection:
 
     def call(self, method: str, interface: str = INTERFACE, **parameters: object) -> Json:
         request = framing.encode({"method": f"{interface}.{method}", "parameters": parameters})
-        if len(request) > framing.MAX_REQUEST_BYTES:
-            raise InvalidRequest(f"the request is longer than {framing.MAX_REQUEST_BYTES} bytes; ask for less")
         try:
-            self._socket.sendall(request)
+            with suppress(BrokenPipeError, ConnectionResetError):  # a refusal may have come first
+                self._socket.sendall(request)
             reply = self._receive()
         except (OSError, InvalidRequest) as error:
             self.close()

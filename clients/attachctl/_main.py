@@ -7,7 +7,21 @@ import os
 import sys
 from typing import NoReturn
 
-from attachctl._commands import Outcome, UsageError, attach, demo, detach, inspect, listing, record, report, save
+from attachctl._commands import (
+    Outcome,
+    UsageError,
+    attach,
+    completion,
+    delete,
+    demo,
+    detach,
+    doctor,
+    inspect,
+    listing,
+    record,
+    report,
+    save,
+)
 from attachctl._display import complain, say
 from attachd import __version__
 from attachd.protocol import SYSTEM_SOCKET
@@ -20,8 +34,11 @@ COMMANDS = {
     "inspect": inspect,
     "list": listing,
     "save": save,
+    "delete": delete,
     "report": report,
+    "doctor": doctor,
     "demo": demo,
+    "completion": completion,
 }
 _USAGE_ERRORS = ("UsageError", "UnknownProbe", "InvalidRequest", "InvalidParameter")
 
@@ -76,7 +93,8 @@ def main() -> int:
 
 def _run() -> Outcome:
     try:
-        arguments = _parser().parse_args(namespace=argparse.Namespace(socket=None, json=False))
+        parser = _parser()
+        arguments = parser.parse_args(namespace=argparse.Namespace(socket=None, json=False, parser=parser))
         outcome: Outcome = COMMANDS[arguments.command].run(arguments)
         return outcome
     except KeyboardInterrupt:

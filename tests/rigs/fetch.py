@@ -1,5 +1,6 @@
 """Fetches other people's binaries that the tests run against, into .rigs/. None of them is ever committed."""
 
+import os
 import shutil
 import subprocess
 import sys
@@ -18,7 +19,7 @@ def fetch(name, command_for):
     if not (folder / ".whole").exists():
         print(f"fetching the {name} rig", flush=True)
         shutil.rmtree(folder, ignore_errors=True)
-        if subprocess.run(command_for(folder), check=False).returncode:
+        if subprocess.run(command_for(folder), stdout=subprocess.DEVNULL, check=False).returncode:
             return False
         (folder / ".whole").touch()
     return True
@@ -28,6 +29,9 @@ def main():
     RIGS.mkdir(exist_ok=True)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
     fetched = [fetch(name, lambda folder, spec=spec: [*pip, folder, spec]) for name, spec in FROM_PYPI.items()]
+    if os.geteuid() == 0 and shutil.which("debootstrap"):
+        bootstrap = ["debootstrap", "--variant=minbase", "--include=systemd,dbus,python3-venv", "bookworm"]
+        fetched.append(fetch("systemd", lambda folder: [*bootstrap, folder]))
     conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if conda is None:
         print("micromamba, mamba and conda are all missing, so the tests on NVIDIA's real driver will skip")

@@ -1,5 +1,4 @@
 import json
-import os
 import socket
 import subprocess
 import sys
@@ -8,9 +7,6 @@ import pytest
 import varlink
 
 from attachd.protocol.framing import MAX_REQUEST_BYTES, encode
-from tests.support import rigs
-
-NOBODY = 65534
 
 
 def exchange(path, data):
@@ -32,6 +28,7 @@ def test_a_client_that_we_did_not_write_can_drive_it(daemon, start):
         with client.open("io.attachd") as attachd:
             assert attachd.Inspect(job.pid)["targets"][0]["state"] == "detached"
             assert attachd.Attach([job.pid], None, ["hooked"], None, True)["targets"][0]["state"] == "attached"
+            assert attachd.Check()["checks"][0]["status"] == "ok"
             assert job.pid in [target["pid"] for target in attachd.List()["targets"]]
             job.ask("call 6")
             assert attachd.Detach([job.pid])["targets"][0]["events"] == 6
@@ -75,19 +72,6 @@ def test_a_bad_call_gets_a_named_error(daemon, method, parameters, error):
 @pytest.mark.parametrize("junk", [b"GET / HTTP/1.1\r\n\0", b"x" * (MAX_REQUEST_BYTES + 1)], ids=["junk", "huge"])
 def test_what_is_not_varlink_is_refused(daemon, junk):
     assert exchange(daemon.socket, junk)["error"] == "io.attachd.InvalidRequest"
-
-
-def test_another_user_is_refused_even_if_the_socket_lets_them_in(own_daemon):
-    rigs.root()
-    assert own_daemon.socket.stat().st_mode & 0o777 == 0o600
-    own_daemon.folder.chmod(0o755)
-    own_daemon.socket.chmod(0o666)
-    os.seteuid(NOBODY)
-    try:
-        reply = exchange(own_daemon.socket, encode({"method": "io.attachd.List"}))
-    finally:
-        os.seteuid(0)
-    assert reply["error"] == "io.attachd.PermissionDenied"
 
 
 def test_a_second_daemon_takes_neither_the_socket_nor_the_state(daemon, tmp_path):

@@ -27,11 +27,13 @@ def attachctl_run(*arguments, **options):
 
 
 class Daemon:
-    def __init__(self, *, state=None, sabotage=(), **options):
+    def __init__(self, *, state=None, sabotage=(), config="", **options):
         self.folder = Path(tempfile.mkdtemp(prefix="attachd-test-"))  # short, as a socket's path must be
         self.socket = self.folder / "socket"
         self.state = state or self.folder / "state"
         self.log = self.folder / "log"
+        self.config = self.folder / "attachd.toml"
+        self.config.write_text(config)
         self.job = None
         self.start(*sabotage, **options)
 
@@ -54,6 +56,7 @@ class Daemon:
             self.job.close()
         launcher = [Path(__file__).with_name("sabotage.py"), ",".join(sabotage)] if sabotage else ["-m", "attachd"]
         command = [sys.executable, *launcher, "--socket", self.socket, "--state-dir", self.state]
+        command += ["--config", self.config]
         with self.log.open("a") as log:
             self.job = Job(*command, ready="attachd: listening", stderr=log, **options)
 

@@ -48,9 +48,13 @@ class Job:
             self.close()
             raise
 
+    @staticmethod
+    def python_command(script):
+        return sys.executable, TARGETS / script
+
     @classmethod
     def python(cls, script, *arguments, **options):
-        return cls(sys.executable, TARGETS / script, *arguments, **options)
+        return cls(*cls.python_command(script), *arguments, **options)
 
     def __enter__(self):
         return self

@@ -87,13 +87,13 @@ static long fork_idler(bool orphan)
 }
 
 /* The parent of a vfork sleeps uninterruptibly, here until the next line comes. */
-static void stall(void)
+static void stall(bool then_undumpable)
 {
     pid_t child = vfork();
     if (child == 0) {
         say("ok stalled");
         next_command();
-        _exit(0);
+        _exit(then_undumpable ? prctl(PR_SET_DUMPABLE, 0) : 0); /* which holds for the shared memory */
     }
     CHECK(waitpid(child, NULL, 0) == child);
 }
@@ -138,9 +138,15 @@ int main(int argc, char **argv)
         else if (is_command(line, "fork") || is_command(line, "orphan"))
             result = fork_idler(line[0] == 'o');
         else if (is_command(line, "stall"))
-            stall();
+            stall(space);
         else if (is_command(line, "name"))
             prctl(PR_SET_NAME, space + 1);
+        else if (is_command(line, "undumpable"))
+            prctl(PR_SET_DUMPABLE, 0);
+        else if (is_command(line, "inherit"))
+            result = fcntl(number, F_SETFD, 0);
+        else if (is_command(line, "become"))
+            execl(space + 1, space + 1, NULL);
         else if (is_command(line, "exec"))
             execv("/proc/self/exe", argv);
         else if (is_command(line, "exit"))

@@ -1,0 +1,114 @@
+"""Who is calling, and which processes the kernel's ptrace rules would let them trace."""
+
+import fcntl
+import os
+import struct
+from contextlib import ExitStack, suppress
+from dataclasses import dataclass
+
+from attachd.process import procfs
+from attachd.process.handle import Process
+from attachd.protocol.errors import PermissionDenied
+
+_CAP_SYS_PTRACE = 1 << 19
+_NS_GET_PARENT, _NS_GET_OWNER_UID = 0xB702, 0xB704
+
+
+@dataclass(frozen=True)
+class Caller:
+    uid: int
+    gid: int
+    user_namespace: int
+    # Could do by itself whatever the daemon can.
+    is_admin: bool
+
+    def __str__(self) -> str:
+        return f"uid {self.uid}"
+
+    def owns(self, owner: int) -> bool:
+        return self.is_admin or owner == self.uid
+
+    def require_access(self, process: Process, tids: list[int] | None = None) -> None:
+        """Threads can differ in their credentials, and share their memory; so by default each is checked."""
+        checked = self.is_admin
+        for tid in () if self.is_admin else tids or process.thread_ids():
+            with suppress(*procfs.GONE):
+                obstacle = self._obstacle(process.thread_dir(tid))
+                if process.is_running_thread(tid):  # an exiting thread's files belong to root
+                    if obstacle:
+                        raise PermissionDenied(f"{obstacle}; run as root")
+                    checked = True
+        if not checked:
+            raise ProcessLookupError(f"{process} has no running thread")
+
+    def has_access(self, process: Process) -> bool:
+        try:
+            self.require_access(process)
+        except PermissionDenied:
+            return False
+        return True
+
+    def _obstacle(self, directory: str) -> str | None:
+        status = procfs.read_status(directory)
+        uids, gids = (list(map(int, status[key].split())) for key in ("Uid", "Gid"))
+        try:
+            namespace = namespace_of(directory, "user")
+        except PermissionError:
+            return "the daemon may not look at it"
+        if namespace != self.user_namespace:
+            if not self._made_namespace_of(directory):
+                return "it is in a user namespace that is not yours"
+        elif set(uids) != {self.uid}:
+            return "it runs as another user, or is set-uid"
+        elif set(gids) != {self.gid}:
+            return "it runs with another group, or is set-gid"
+        elif int(status["CapPrm"], 16):
+            return "it has capabilities"
+        # The files of a process that is not dumpable belong to root, so for root's own there is no telling.
+        if uids[1] == 0 or os.stat(f"{directory}/status").st_uid != uids[1]:
+            return "it is not dumpable"
+        return None
+
+    def _made_namespace_of(self, directory: str) -> bool:
+        """Whoever makes a user namespace, as for a rootless container, has every capability in it."""
+        with ExitStack() as opened, suppress(PermissionError):  # which ends the walk at the top
+            namespace = os.open(f"{directory}/ns/user", os.O_RDONLY)
+            while True:
+                opened.callback(os.close, namespace)
+                (owner,) = struct.unpack("I", fcntl.ioctl(namespace, _NS_GET_OWNER_UID, bytes(4)))
+                namespace = fcntl.ioctl(namespace, _NS_GET_PARENT)
+                if os.fstat(namespace).st_ino == self.user_namespace:
+                    os.close(namespace)
+                    return bool(owner == self.uid)
+        return False
+
+
+def namespace_of(directory: str, kind: str) -> int:
+    return os.stat(f"{directory}/ns/{kind}").st_ino
+
+
+def identify(pid: int, uid: int, gid: int) -> Caller:
+    """From a socket's peer credentials. The caller makes sure that `pid` was not reused meanwhile."""
+    directory = f"/proc/{pid}"
+    theirs, ours = procfs.read_status(directory), procfs.read_status("/proc/self")
+    # A PID has one number for each level of namespaces, as far down as its own.
+    if len(theirs.get("NSpid", "").split()) != len(ours.get("NSpid", "").split()):
+        raise in_other_pid_namespace()
+    try:
+        namespace = namespace_of(directory, "user")
+    except PermissionError:  # the daemon is the weaker of the two, so the kernel keeps it in bounds
+        return Caller(uid, gid, namespace_of("/proc/self", "user"), uid in (0, os.geteuid()) and _is_powerless(ours))
+    their_powers, our_powers = int(theirs["CapEff"], 16), int(ours["CapEff"], 16)
+    is_equal = (uid == os.geteuid() and not our_powers & ~their_powers) or (uid == 0 and their_powers & _CAP_SYS_PTRACE)
+    return Caller(uid, gid, namespace, bool(is_equal) and namespace == namespace_of("/proc/self", "user"))
+
+
+def _is_powerless(status: dict[str, str]) -> bool:
+    return not int(status["CapEff"], 16) & _CAP_SYS_PTRACE
+
+
+def in_other_pid_namespace() -> PermissionDenied:
+    return PermissionDenied(
+        "you are in another PID namespace than the daemon, where PIDs mean other processes; "
+        "run attachctl beside the daemon, or start a daemon in your container"
+    )

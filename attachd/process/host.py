@@ -1,0 +1,91 @@
+"""Checks that this machine, and this process on it, can do the daemon's work. Each finding has its remedy."""
+
+import ctypes.util
+import os
+import platform
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+
+from attachd.process import procfs
+from attachd.protocol.framing import Json
+
+_CAPABILITIES = {
+    "CAP_SYS_PTRACE": (19, "other users' jobs cannot be attached"),
+    "CAP_DAC_OVERRIDE": (1, "other users' jobs cannot be attached"),
+    "CAP_SYS_ADMIN": (21, "jobs under seccomp, as in containers, need --trust-seccomp"),
+}
+
+
+def finding(name: str, status: str, detail: str, remedy: str | None = None) -> Json:
+    return {"name": name, "status": status, "detail": detail, "remedy": remedy}
+
+
+def check_host() -> list[Json]:
+    status = procfs.read_status("/proc/self")
+    capabilities = int(status["CapEff"], 16)
+    scope = _text("/proc/sys/kernel/yama/ptrace_scope")
+    return [
+        check_yama(int(scope) if scope else None, bool(capabilities >> _CAPABILITIES["CAP_SYS_PTRACE"][0] & 1)),
+        check_capabilities(capabilities, status.get("Seccomp", "0") != "0"),
+        *_check_kernel(),
+        _check_driver(),
+    ]
+
+
+def check_yama(scope: int | None, may_trace_all: bool) -> Json:
+    if scope == 3:
+        return finding("yama", "failed", "ptrace_scope is 3, which forbids all tracing", "boot with a lower value")
+    if not scope or may_trace_all:
+        return finding(
+            "yama", "ok", "not in this kernel" if scope is None else f"ptrace_scope {scope} does not bind the daemon"
+        )
+    remedy = "use the system daemon, run as root, or `sysctl kernel.yama.ptrace_scope=0`"
+    return finding("yama", "failed", f"ptrace_scope {scope} keeps the daemon from tracing your jobs", remedy)
+
+
+def check_capabilities(capabilities: int, filtered: bool) -> Json:
+    lacking = {name: effect for name, (bit, effect) in _CAPABILITIES.items() if not capabilities >> bit & 1}
+    if lacking:
+        detail = f"without {', '.join(lacking)}, {', and '.join(dict.fromkeys(lacking.values()))}"
+        return finding("capabilities", "warning", detail, "install the system daemon, or run as root")
+    if filtered:
+        detail = "the daemon has a seccomp filter, so jobs with one need --trust-seccomp"
+        return finding("capabilities", "warning", detail, "run it outside containers, with the unit as shipped")
+    return finding("capabilities", "ok", "the daemon can attach to any job")
+
+
+def _check_kernel() -> Iterator[Json]:
+    release = platform.release()
+    try:
+        os.close(os.pidfd_open(os.getpid()))
+        os.close(os.memfd_create("attachd"))
+        with open("/proc/self/mem", "rb"), open("/proc/self/syscall", "rb"):
+            yield finding("kernel", "ok", f"{release} has pidfds, memfds and /proc/PID/mem")
+    except OSError as error:
+        yield finding("kernel", "failed", f"{release}: {error}", "use Linux 5.6 or newer, outside gVisor")
+    if "proc_mem.force_override=never" in _text("/proc/cmdline"):
+        yield finding("patching", "failed", "code cannot be written", "boot with proc_mem.force_override=ptrace")
+    source = _text("/sys/devices/system/clocksource/clocksource0/current_clocksource")
+    if source == "tsc" or {"constant_tsc", "nonstop_tsc"} <= set(_text("/proc/cpuinfo").split()):
+        yield finding("clock", "ok", "the TSC is steady")
+    else:
+        yield finding("clock", "warning", "the TSC may drift, and times with it", "give the VM an invariant TSC")
+
+
+def _check_driver() -> Json:
+    if version := re.search(r"\b\d+\.\d+(\.\d+)?\b", _text("/proc/driver/nvidia/version")):
+        if ctypes.util.find_library("nvidia-ml"):
+            return finding("driver", "ok", f"NVIDIA {version[0]}, with NVML")
+        return finding(
+            "driver", "warning", f"NVIDIA {version[0]}; no GPU baseline without NVML", "install libnvidia-ml"
+        )
+    return finding(
+        "driver", "warning", "no NVIDIA driver is loaded", "on a GPU node, see `nvidia-smi`; CPU jobs need none"
+    )
+
+
+def _text(path: str) -> str:
+    with suppress(OSError):
+        return procfs.read(path).decode(errors="replace").strip()
+    return ""

@@ -1,0 +1,116 @@
+"""Metrics in Prometheus's text format, on loopback or in a file."""
+
+import logging
+import os
+from collections import Counter
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+import trio
+
+from attachd.attachment.blocking import in_thread
+from attachd.attachment.registry import Registry
+from attachd.protocol.errors import DaemonUnavailable
+from attachd.protocol.text import printable
+from attachd.tracer import pause
+
+log = logging.getLogger(__name__)
+
+_REQUEST_SECONDS, _MAX_REQUEST_BYTES, _MAX_CONNECTIONS = 5, 8192, 16
+
+Sample = tuple[dict[str, object], float]
+
+
+def render(registry: Registry) -> bytes:
+    jobs = [(each, each.describe(), {"pid": each.pid, "process": each.name}) for each in registry.live]
+    states = Counter(target["state"] for _, target, _ in jobs)
+    calls = [
+        (job | {"probe": p, "call": name}, totals) for each, _, job in jobs for (p, name), totals in each.totals.items()
+    ]
+    pauses = pause.TOTALS
+    families: list[tuple[str, str, str, Iterable[Sample]]] = [
+        (
+            "attachments",
+            "gauge",
+            "Attachments, by state.",
+            (({"state": s}, states[s]) for s in ("attached", "draining", "resident")),
+        ),
+        ("refusals_total", "counter", "Attaches that were refused.", [({}, registry.refusals)]),
+        ("pauses_total", "counter", "Times that a job was stopped.", [({}, pauses.count)]),
+        ("pause_seconds_total", "counter", "Time for which jobs were stopped.", [({}, pauses.seconds)]),
+        ("longest_pause_seconds", "gauge", "The longest stop since the daemon started.", [({}, pauses.longest)]),
+        ("dropped_events_total", "counter", "Events that were lost.", ((job, t["dropped"] or 0) for _, t, job in jobs)),
+        ("calls_total", "counter", "Recorded calls.", ((labels, count) for labels, (count, _) in calls)),
+        ("call_seconds_total", "counter", "Time in recorded calls.", ((labels, ns / 1e9) for labels, (_, ns) in calls)),
+    ]
+    lines = []
+    for name, kind, meaning, samples in families:
+        lines += [f"# HELP attachd_{name} {meaning}", f"# TYPE attachd_{name} {kind}"]
+        lines += (f"attachd_{name}{_labels(labels)} {value}" for labels, value in samples)
+    return "".join(f"{line}\n" for line in lines).encode()
+
+
+def _labels(labels: dict[str, object]) -> str:
+    escaped = {key: printable(str(value)).replace("\\", "\\\\").replace('"', '\\"') for key, value in labels.items()}
+    return "{" + ",".join(f'{key}="{value}"' for key, value in escaped.items()) + "}" if labels else ""
+
+
+async def open_port(host: str, port: int) -> list[trio.SocketListener]:
+    try:
+        return await trio.open_tcp_listeners(port, host=host)
+    except OSError as error:
+        raise DaemonUnavailable(
+            f"cannot serve metrics on {host}:{port}: {error.strerror}; change metrics.listen"
+        ) from None
+
+
+async def serve(registry: Registry, listeners: list[trio.SocketListener]) -> None:
+    room = trio.CapacityLimiter(_MAX_CONNECTIONS)
+
+    async def answer(stream: trio.SocketStream) -> None:
+        with suppress(trio.BrokenResourceError), trio.move_on_after(_REQUEST_SECONDS):
+            if room.available_tokens:
+                async with room:
+                    await stream.send_all(_response(registry, await _read_request(stream)))
+
+    await trio.serve_listeners(answer, listeners)
+
+
+async def _read_request(stream: trio.SocketStream) -> bytes:
+    request = b""
+    while (
+        b"\r\n\r\n" not in request and len(request) < _MAX_REQUEST_BYTES and (data := await stream.receive_some(4096))
+    ):
+        request += data
+    return request
+
+
+def _response(registry: Registry, request: bytes) -> bytes:
+    is_scrape = request.startswith((b"GET /metrics ", b"GET /metrics?"))
+    status, body = (b"200 OK", render(registry)) if is_scrape else (b"404 Not Found", b"Try GET /metrics.\n")
+    headers = b"Content-Type: text/plain; version=0.0.4; charset=utf-8\r\nConnection: close\r\n"
+    return b"HTTP/1.1 %s\r\n%sContent-Length: %d\r\n\r\n%s" % (status, headers, len(body), body)
+
+
+async def write_file(registry: Registry, path: Path, seconds: int) -> None:
+    failing = False
+    while True:
+        try:
+            await in_thread(_replace, path, render(registry))
+            failing = False
+        except OSError as error:
+            if not failing:
+                log.warning("cannot write metrics to %s: %s; see ReadWritePaths= in the unit", path, error.strerror)
+            failing = True
+        await trio.sleep(seconds)
+
+
+def _replace(path: Path, text: bytes) -> None:
+    # The folder is the collector's, so nothing that is already in it is followed or written to.
+    partial = path.with_name(f".{path.name}.partial")
+    partial.unlink(missing_ok=True)
+    with partial.open("xb") as file:
+        os.fchmod(file.fileno(), 0o644)
+        file.write(text)
+    partial.replace(path)

@@ -1,0 +1,162 @@
+"""The shipped units and scripts, under a real systemd as PID 1."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import psutil
+import pytest
+
+from attachd.tracer.x86_64 import SYSCALL_NUMBERS
+from tests.support import rigs
+from tests.support.build import build
+from tests.support.jobs import Job, traces_of_attachd, wait_until
+
+ROOT = Path(__file__).parents[2]
+NAMESPACES = ("--pid", "--mount", "--net", "--uts", "--ipc", "--cgroup")
+AS_ALICE = ("setpriv", "--reuid=alice", "--regid=alice", "--init-groups")
+
+pytestmark = pytest.mark.timeout(900)
+
+
+class Machine:
+    def __init__(self, init):
+        self.enter = (
+            "nsenter",
+            "--target",
+            str(init),
+            *NAMESPACES,
+            "--root",
+            "--wd",
+            "env",
+            "-i",
+            "PATH=/usr/local/bin:/usr/bin:/usr/sbin",
+        )
+
+    def run(self, *command, check=True):
+        result = subprocess.run([*self.enter, *map(str, command)], capture_output=True, text=True, check=False)
+        assert not (check and result.returncode), (
+            result.stdout + result.stderr + self.run("journalctl", "-n30", check=False)
+        )
+        return result.stdout.strip()
+
+    def alice(self, *arguments):
+        return json.loads(self.run(*AS_ALICE, "attachctl", "--json", *arguments))
+
+    def service(self, name):
+        return self.run("systemctl", "show", "--value", "-p", name, "attachd.service")
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    rigs.real_root()
+    rigs.program("debootstrap")
+    tree, folder = rigs.fetched("systemd", "lib/systemd/systemd").parents[2], tmp_path_factory.mktemp("machine")
+    shutil.copytree(ROOT / "systemd", folder / "carried/systemd")
+    shutil.copy(build("confined"), folder / "carried")
+    subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
+    wheels = ("--only-binary=:all:", "--python-version=3.11", "--dest", folder / "carried/wheels")
+    subprocess.run([sys.executable, "-m", "pip", "download", "--quiet", *wheels, *folder.glob("*.whl")], check=True)
+
+    top = next(
+        path for path in map(Path, ("/sys/fs/cgroup/unified", "/sys/fs/cgroup")) if (path / "cgroup.procs").exists()
+    )
+    group = top / f"attachd-test-{os.getpid()}"
+    group.mkdir()
+    boot = ("unshare", "--fork", "--kill-child", *NAMESPACES, "sh", Path(__file__).with_name("boot.sh"), tree)
+    try:
+        with Job(*boot, cwd=folder, preexec_fn=lambda: (group / "cgroup.procs").write_text("0")) as outer:
+            (init,) = psutil.Process(outer.pid).children()
+            machine = Machine(init.pid)
+            wait_until(lambda: machine.run("systemctl", "is-system-running", check=False) in ("running", "degraded"))
+            machine.run("/carried/systemd/install.sh", "--no-index", "--find-links=/carried/wheels", "attachd")
+            machine.run("useradd", "--groups", "attachd", "alice")
+            yield machine
+            init.send_signal(signal.SIGRTMIN + 4)
+            outer.process.wait(60)
+    finally:
+        wait_until(lambda: "populated 0" in (group / "cgroup.events").read_text())
+        for path, _, _ in os.walk(group, topdown=False):
+            os.rmdir(path)
+
+
+@pytest.fixture
+def job(machine):
+    """Alice's, with a filter like a container's."""
+    with Job(*machine.enter, *AS_ALICE, "/carried/confined", "kills", SYSCALL_NUMBERS["mount"]) as job:
+        job.pid = psutil.Process(job.pid).children()[0].pid
+        job.inner_pid = Path(f"/proc/{job.pid}/status").read_text().partition("NSpid:")[2].splitlines()[0].split()[-1]
+        yield job
+        job.process.stdin.close()
+        job.process.wait()
+
+
+def attach(machine, job):
+    (target,) = machine.alice("attach", job.inner_pid, "--func", "hooked")["targets"]
+    assert target["state"] == "attached"
+    job.ask()
+
+
+def calls_at_detach(machine, job):
+    (target,) = machine.alice("detach", job.inner_pid, "-o", "/tmp/out")["targets"]
+    report = machine.alice("report", "/tmp/out")
+    assert (target["state"], report["complete"]) == ("detached", True) and not traces_of_attachd(job.pid)
+    return report["calls"][0]["count"]
+
+
+def test_activate_attach_kill_and_detach_clean(machine, job):
+    assert machine.service("ActiveState") == "inactive"
+    before = job.snapshot()
+    attach(machine, job)
+    assert machine.run("stat", "-c", "%a %U:%G", "/run/attachd/attachd.sock") == "660 root:attachd"
+    assert "Seccomp:\t0" in machine.run("cat", f"/proc/{machine.service('MainPID')}/status")
+    assert machine.service("WatchdogTimestampMonotonic") != "0"
+
+    machine.run("systemctl", "kill", "--signal=KILL", "attachd.service")
+    job.ask()
+    wait_until(lambda: (machine.service("NRestarts"), machine.service("ActiveState")) == ("1", "active"))
+    job.ask()
+    assert calls_at_detach(machine, job) == 3
+    assert job.snapshot() == before
+    assert f"attach to {job.inner_pid} (confined): attached" in machine.run("journalctl", "-t", "attachd", "-p", "6..6")
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        ("systemctl", "restart", "attachd.service"),
+        ("/carried/systemd/install.sh", "--no-index", "--find-links=/carried/wheels", "attachd"),
+    ],
+    ids=["restart", "upgrade"],
+)
+def test_a_restart_or_upgrade_keeps_attachments_and_recordings(machine, job, command):
+    attach(machine, job)
+    before = machine.service("MainPID")
+    machine.run(*command)
+    job.ask()
+    assert machine.service("MainPID") != before
+    assert calls_at_detach(machine, job) == 2
+
+
+def test_a_stop_detaches_all(machine, job):
+    attach(machine, job)
+    machine.run("systemctl", "stop", "attachd.service")
+    assert machine.service("Result") == "success" and not traces_of_attachd(job.pid)
+    job.ask()
+
+
+def test_the_units_verify_and_doctor_is_content(machine):
+    assert machine.run("sh", "-c", "systemd-analyze verify attachd.socket attachd.service 2>&1") == ""
+    checks = {check["name"]: check["status"] for check in machine.alice("doctor")["checks"]}
+    assert [checks[name] for name in ("daemon", "permissions", "yama", "capabilities", "kernel")] == ["ok"] * 5
+
+
+def test_uninstall_detaches_and_removes(machine, job):
+    attach(machine, job)
+    machine.run("/carried/systemd/uninstall.sh")
+    assert not traces_of_attachd(job.pid)
+    assert machine.run("find", "/etc/systemd", "/etc/tmpfiles.d", "/usr/local", "/opt", "-name", "*attach*") == ""
