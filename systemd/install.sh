@@ -19,6 +19,7 @@ install -D -m 644 "$here/attachd.tmpfiles" /etc/tmpfiles.d/attachd.conf
 mkdir -p /usr/local/share/bash-completion/completions
 /opt/attachd/bin/attachctl completion bash >/usr/local/share/bash-completion/completions/attachctl
 
+/opt/attachd/bin/attachd --check-config >/dev/null # or a restart would leave jobs without a daemon
 systemd-sysusers /etc/sysusers.d/attachd.conf
 systemd-tmpfiles --create /etc/tmpfiles.d/attachd.conf
 systemctl daemon-reload

@@ -264,6 +264,10 @@ class Attachment:
     def totals(self) -> dict[tuple[str, str], tuple[int, int]]:
         return self._recorder.totals if self._recorder else {}
 
+    @property
+    def is_ending(self) -> bool:
+        return self._ending is not None
+
     def finish(self) -> None:
         if self.process:
             self.process.close()
@@ -289,6 +293,7 @@ class Attachment:
                 if job:
                     await _add_closing_notes(job.process, self.owner, self._recorder)
             await in_thread(self._recorder.finish, *self._ending)
+            await in_thread(self._store.account_for, self.id)
 
     async def in_flight(self) -> list[Json]:
         """Longest first."""

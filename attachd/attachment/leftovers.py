@@ -61,6 +61,9 @@ def _is_mapped(maps: Maps, region: Region, token: bytes) -> bool:
 
 
 def is_inherited(fork: Process, journal: Journal) -> bool:
+    # First, so that a stranger whose memory cannot be read holds up nobody's detach.
+    if procfs.read_stat(fork.live_dir()).stack_start != journal.process.stack_start:
+        return False
     # A vfork child's memory is its parent's, and is cleaned with the parent stopped.
     return not shares_memory_with_parent(fork) and survey(fork, journal) is not None
 

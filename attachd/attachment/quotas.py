@@ -6,6 +6,7 @@ from dataclasses import dataclass
 @dataclass(frozen=True)
 class Quotas:
     attachments_per_user: int = 256
+    recordings_per_user: int = 1000
     ring_bytes: int = 20 << 20
     recording_bytes: int = 32 << 30
     recording_seconds: int = 7 * 24 * 3600

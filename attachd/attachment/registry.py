@@ -39,6 +39,8 @@ log = logging.getLogger(__name__)
 
 # Attachments that ended by themselves are remembered, so that a late `detach -o` still gets the recording.
 _MAX_ENDED = 256
+# Adopting reads the recording through. If that takes longer, other jobs are served meanwhile.
+_ADOPTION_SECONDS = 5
 
 
 class Registry:
@@ -79,8 +81,9 @@ class Registry:
             log.info("adopting attachment %s to %d (%s)", journal.id, job.pid, printable(job.name))
             adopted.append(Attachment(self.store, journal.id, job.pid, job.name, recovery.find_job(job), journal.owner))
             self._start(adopted[-1], lambda attachment, journal=journal: attachment.adopt(journal))  # type: ignore[misc]
-        for attachment in adopted:
-            await attachment.ready.wait()
+        with trio.move_on_after(_ADOPTION_SECONDS):
+            for attachment in adopted:
+                await attachment.ready.wait()
 
     async def attach(self, pid: int, request: Request) -> Json:
         name = None
@@ -94,8 +97,8 @@ class Registry:
             except BaseException:
                 process.close()
                 raise
-        except Error as refusal:
-            target = blank_target(pid, name) | {"state": "refused", "error": refusal.as_json()}
+        except Exception as refusal:  # of this PID alone, whatever it is: the others of the request go on
+            target = blank_target(pid, name) | {"state": "refused", "error": as_error(refusal).as_json()}
         else:
             attachment = Attachment(self.store, self.store.new_id(), pid, name, process, request.owner)
             self._start(attachment, lambda attachment: attachment.run(request))
@@ -111,7 +114,8 @@ class Registry:
                 with await read_job(pid, _open_for, caller, pid):
                     raise NotAttached("you have no attachment to it; `attachctl list` shows what is")
             await attachment.detach("detached")
-        except Error as error:
+        except Exception as failure:
+            error = as_error(failure)
             state = "detached" if isinstance(error, NotAttached) else "refused"
             return _logged("detach from", caller, blank_target(pid) | {"state": state, "error": error.as_json()})
         target = attachment.describe()
@@ -150,7 +154,7 @@ class Registry:
         if running := [recording for recording in recordings if not self._has_ended(recording)]:
             raise OperationInProgress(f"recording {running[0]} has not ended; detach first")
         for path in paths:
-            await in_thread(lambda path=path: path.unlink(missing_ok=True))  # type: ignore[misc]
+            await in_thread(self.store.delete, path)
             log.info("%s: deleted recording %s", caller, path.stem)
 
     def _has_ended(self, recording: str) -> bool:
@@ -166,10 +170,14 @@ class Registry:
             raise LimitReached(f"you have {limit} attachments (attachments_per_user); detach from one")
 
     async def hand_over(self) -> None:
-        """Leaves every attachment in place for the next daemon, but none half-made."""
+        """Leaves every attachment in place for the next daemon, but none half-made or half-ended."""
         self._closing = True
         for attachment in list(self._unfinished.values()):
             await attachment.ready.wait()
+            if attachment.journal and attachment.journal.ends_with_client:
+                attachment.end(Ending("the daemon was restarted, which ends its client's connection", complete=True))
+        while ending := [each for each in self._unfinished.values() if each.is_ending and not each.ended.is_set()]:
+            await ending[0].ended.wait()
 
     async def shut_down(self) -> None:
         """Detaches everything. What is still draining stays in the journal, for the next daemon."""
@@ -257,6 +265,6 @@ def _named(action: str, target: Json) -> Json:
 def _logged(action: str, caller: Caller | None, target: Json) -> Json:
     target = _named(action, target)
     outcome = target["error"]["message"] if target["error"] else f"{action} {_subject(target)}: {target['state']}"
-    outcome += f" ({target['reason']})" if target["reason"] else ""
+    outcome += f" ({target['reason']})" if target["reason"] not in (None, target["state"]) else ""
     log.info("%s: %s", caller or "the daemon", printable(outcome))
     return target

@@ -7,6 +7,7 @@ import re
 import secrets
 import threading
 from collections import Counter
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
@@ -42,6 +43,7 @@ class Store:
                 _check_private(folder)
             self._lock = os.open(root / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
             fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            self._scan()
         except BlockingIOError:
             raise DaemonUnavailable(f"another daemon is using {root}; stop it, or give another --state-dir") from None
         except OSError as error:
@@ -78,9 +80,25 @@ class Store:
         return [entry.description | {"bytes": entry.size} for entry in entries]
 
     def require_room(self, caller: Caller) -> None:
-        self._scan()  # an administrator may have removed files
-        if shortage := self._shortage(caller):
+        if self._shortage_for_another(caller):
+            self._scan()  # an administrator may have removed files
+        if shortage := self._shortage_for_another(caller):
             raise LimitReached(f"{shortage}; make room with `attachctl delete ID`")
+
+    def delete(self, path: Path) -> None:
+        with suppress(FileNotFoundError):
+            os.truncate(path, 0)  # or a client that holds it open would keep its space, uncounted
+            path.unlink()
+        self._refresh(path.stem)
+
+    def _shortage_for_another(self, caller: Caller) -> str | None:
+        limit = self.quotas.recordings_per_user
+        if not caller.is_admin and sum(entry.owner == caller.uid for entry in self._entries.copy().values()) >= limit:
+            return f"you have {limit} recordings (recordings_per_user)"
+        return self._shortage(caller)
+
+    def account_for(self, recording: str) -> None:
+        self._refresh(recording)
 
     def shortage_for(self, recording: str, owner: Caller) -> str | None:
         """Why a recording may grow no further, if that is so."""

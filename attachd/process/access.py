@@ -98,9 +98,14 @@ def identify(pid: int, uid: int, gid: int) -> Caller:
         namespace = namespace_of(directory, "user")
     except PermissionError:  # the daemon is the weaker of the two, so the kernel keeps it in bounds
         return Caller(uid, gid, namespace_of("/proc/self", "user"), uid in (0, os.geteuid()) and _is_powerless(ours))
+    # There, one user can appear as thousands of uids, and /proc does not show what is dumpable.
+    if namespace != namespace_of("/proc/self", "user"):
+        raise PermissionDenied("you are in another user namespace than the daemon; run attachctl outside it")
     their_powers, our_powers = int(theirs["CapEff"], 16), int(ours["CapEff"], 16)
     is_equal = (uid == os.geteuid() and not our_powers & ~their_powers) or (uid == 0 and their_powers & _CAP_SYS_PTRACE)
-    return Caller(uid, gid, namespace, bool(is_equal) and namespace == namespace_of("/proc/self", "user"))
+    if uid == 0 and not is_equal:  # or it would own all that root has recorded
+        raise PermissionDenied("you are root without CAP_SYS_PTRACE; run with it, or as an ordinary user")
+    return Caller(uid, gid, namespace, bool(is_equal))
 
 
 def _is_powerless(status: dict[str, str]) -> bool:

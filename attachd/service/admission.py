@@ -39,6 +39,7 @@ class Share:
     refilled_at: float = -1e9
     connections: int = 0
     turns: trio.CapacityLimiter = field(default_factory=lambda: trio.CapacityLimiter(_TARGETS_AT_ONCE))
+    next_target_at: float = 0
     logged_at: float = -1e9
     unlogged: int = 0
 
@@ -50,6 +51,13 @@ class Share:
             if self.tokens < 1:
                 raise LimitReached(f"that is more than {self.rate} calls a second (calls_per_second); slow down")
             self.tokens -= 1
+
+    async def pace(self) -> None:
+        """The PIDs of a request wait their turn at the same rate, since each costs work and a line in the log."""
+        if self.rate is not None:
+            turn = max(self.next_target_at, trio.current_time())
+            self.next_target_at = turn + 1 / self.rate
+            await trio.sleep_until(turn)
 
     def log_refusal(self, what: str, error: Error) -> None:
         """A flood is counted, not logged line by line."""

@@ -57,7 +57,7 @@ def _number(low: int, high: int) -> Callable[[object], int]:
 
 def _size(low: int, high: int = 1 << 50) -> Callable[[object], int]:
     def parse(value: object) -> int:
-        typed = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?) ?([a-z]*)", str(value).strip().lower())
+        typed = re.fullmatch(r"([0-9]{1,18}(?:\.[0-9]{1,9})?)\s*([a-z]*)", str(value).strip().lower())
         if not typed or typed[2] not in _UNITS or not low <= (size := int(float(typed[1]) * _UNITS[typed[2]])) <= high:
             raise ValueError(f'a size from {low} to {high} bytes, such as 1048576, "1 MiB" or "2 GB"')
         return size
@@ -96,6 +96,7 @@ _KEYS: dict[str, dict[str, Callable[[object], Any]]] = {
         "connections_per_user": _number(1, 100_000),
         "calls_per_second": _number(1, 1_000_000),
         "attachments_per_user": _number(0, 100_000),
+        "recordings_per_user": _number(1, 1_000_000),
         "ring_bytes": _size(128 << 10, 40 << 20),
         "recording_bytes": _size(64 << 10),
         "recording_seconds": _number(1, MAX_SECONDS),
@@ -126,7 +127,7 @@ def parse(raw: bytes, name: str) -> Config:
     except (ValueError, RecursionError) as error:
         raise BadConfiguration(f"{name} is not valid TOML: {error}; correct that line") from None
     if (version := document.pop("version", VERSION)) != VERSION:
-        raise BadConfiguration(f"{name} has version {version!r}, and this daemon reads {VERSION}; upgrade attachd")
+        raise BadConfiguration(f"{name} has version {version!r}; write the number {VERSION}, or upgrade attachd")
     values = {
         key: value for section, given in document.items() for key, value in _section(name, section, given).items()
     }

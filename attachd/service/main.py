@@ -57,6 +57,8 @@ def main() -> int:
     try:
         path = arguments.config or (SYSTEM_CONFIG if os.geteuid() == 0 and SYSTEM_CONFIG.exists() else None)
         config = load(path) if path else Config()
+        if config.group != Config.group and group_id(config.group) is None:
+            log.warning("%s: there is no group %r, so only root is served; create it", path, config.group)
         if arguments.check_config:
             print(json.dumps(asdict(config), indent=2, default=str))
             return 0
@@ -71,7 +73,6 @@ def main() -> int:
 
 async def _run(path: Path, store: Store, config: Config, idle_seconds: float | None) -> None:
     activated = systemd.activated_socket()
-    scrape_ports = await metrics.open_port(*config.metrics.listen) if config.metrics.listen else []
     # Signals stay caught to the very end: a second Ctrl-C must not cut the detaching short.
     with (
         trio.open_signal_receiver(signal.SIGTERM, signal.SIGINT, signal.SIGHUP, HAND_OVER) as signals,
@@ -82,8 +83,8 @@ async def _run(path: Path, store: Store, config: Config, idle_seconds: float | N
             server = Server(registry, config)
             tasks.start_soon(systemd.feed_watchdog)
             await registry.adopt_all()
-            if scrape_ports:
-                tasks.start_soon(metrics.serve, registry, scrape_ports)
+            if config.metrics.listen:
+                await tasks.start(metrics.serve, registry, *config.metrics.listen)
             if config.metrics.textfile:
                 tasks.start_soon(metrics.write_file, registry, config.metrics.textfile, config.metrics.interval_seconds)
             _announce(Path(listener.getsockname()))

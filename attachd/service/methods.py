@@ -119,9 +119,9 @@ class Session:
 
     async def _for_each(self, pids: list[int], action: Callable[[int], Awaitable[Json]]) -> list[Json]:
         results: dict[int, Json] = {}
-        self._share.tokens -= len(pids) // 8  # a large request is paid for afterwards
 
         async def one(pid: int) -> None:
+            await self._share.pace()
             async with self._share.turns:
                 results[pid] = await action(pid)
 

@@ -11,7 +11,6 @@ import trio
 
 from attachd.attachment.blocking import in_thread
 from attachd.attachment.registry import Registry
-from attachd.protocol.errors import DaemonUnavailable
 from attachd.protocol.text import printable
 from attachd.tracer import pause
 
@@ -56,24 +55,23 @@ def _labels(labels: dict[str, object]) -> str:
     return "{" + ",".join(f'{key}="{value}"' for key, value in escaped.items()) + "}" if labels else ""
 
 
-async def open_port(host: str, port: int) -> list[trio.SocketListener]:
-    try:
-        return await trio.open_tcp_listeners(port, host=host)
-    except OSError as error:
-        raise DaemonUnavailable(
-            f"cannot serve metrics on {host}:{port}: {error.strerror}; change metrics.listen"
-        ) from None
-
-
-async def serve(registry: Registry, listeners: list[trio.SocketListener]) -> None:
+async def serve(registry: Registry, host: str, port: int, task_status: trio.TaskStatus[None]) -> None:
+    """Any user can take the port first, so that must not keep the daemon from its jobs."""
     room = trio.CapacityLimiter(_MAX_CONNECTIONS)
 
     async def answer(stream: trio.SocketStream) -> None:
-        with suppress(trio.BrokenResourceError), trio.move_on_after(_REQUEST_SECONDS):
+        with suppress(trio.BrokenResourceError, OSError), trio.move_on_after(_REQUEST_SECONDS):
             if room.available_tokens:
                 async with room:
                     await stream.send_all(_response(registry, await _read_request(stream)))
 
+    try:
+        listeners = await trio.open_tcp_listeners(port, host=host)
+    except OSError as error:
+        log.error("cannot serve metrics on %s:%d: %s; change metrics.listen", host, port, error.strerror)
+        return
+    finally:
+        task_status.started()
     await trio.serve_listeners(answer, listeners)
 
 
@@ -99,9 +97,9 @@ async def write_file(registry: Registry, path: Path, seconds: int) -> None:
         try:
             await in_thread(_replace, path, render(registry))
             failing = False
-        except OSError as error:
+        except (OSError, RuntimeError) as error:
             if not failing:
-                log.warning("cannot write metrics to %s: %s; see ReadWritePaths= in the unit", path, error.strerror)
+                log.warning("cannot write metrics to %s: %s; see ReadWritePaths= in the unit", path, error)
             failing = True
         await trio.sleep(seconds)
 

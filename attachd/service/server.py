@@ -1,10 +1,12 @@
 """Serves Varlink on a Unix socket."""
 
 import array
+import fcntl
 import math
 import os
 import socket
 import stat
+import termios
 from contextlib import suppress
 from pathlib import Path
 
@@ -61,7 +63,7 @@ class Server:
         self.last_used = trio.current_time()
 
     async def serve(self, listener: socket.socket, handlers: trio.Nursery) -> None:
-        # From Linux 6.16, the kernel can turn stray descriptors away. Even closing one can be made to block.
+        # From Linux 6.16, the kernel can turn stray descriptors away for us.
         with suppress(OSError):
             listener.setsockopt(socket.SOL_SOCKET, _SO_PASSRIGHTS, 0)
         listeners = [trio.SocketListener(trio.socket.from_stdlib_socket(listener))]
@@ -84,11 +86,14 @@ class Server:
                     finally:
                         session.close()
                         self.last_used = trio.current_time()
-            except Error as refusal:
-                share.log_refusal("a connection", refusal)
-                with trio.move_on_after(_FAREWELL_SECONDS / 10):
+            except (trio.BrokenResourceError, ConnectionError):
+                pass
+            except Exception as failure:  # of this connection alone
+                share.log_refusal("a connection", refusal := as_error(failure))
+                with trio.move_on_after(_FAREWELL_SECONDS):
                     await _send(stream, _error_reply(refusal))
-                    await stream.receive_some()  # closing with a call unread would reset the connection
+            finally:
+                _close(stream)
 
     async def _converse(self, stream: trio.SocketStream, session: Session, share: Share) -> None:
         decoder = framing.Decoder(self._limits.message_bytes)
@@ -112,16 +117,26 @@ class Server:
             while (message := decoder.next_message()) is None:
                 if decoder.is_midway:
                     midway.deadline = min(midway.deadline, trio.current_time() + self._limits.message_seconds)
-                data, _, flags, _ = await stream.socket.recvmsg(65536)
+                data, _, flags, _ = await stream.socket.recvmsg(65536, 0, socket.MSG_PEEK)
                 if flags & socket.MSG_CTRUNC:
                     raise InvalidRequest("no call takes a descriptor; send none")
                 if not data:
                     return None
-                decoder.feed(data)
+                decoder.feed(await stream.socket.recv(len(data)))
             return message
         raise LimitReached(
             f"the message took more than {self._limits.message_seconds} s (message_seconds); send it whole"
         )
+
+
+def _close(stream: trio.SocketStream) -> None:
+    """What is unread may hold a descriptor, and the last close of a socket can linger; so not on this thread."""
+    with suppress(OSError, RuntimeError):
+        stream.socket.shutdown(socket.SHUT_RDWR)
+        if any(fcntl.ioctl(stream.socket.fileno(), termios.FIONREAD, bytes(4))):
+            last_reference = socket.socket(fileno=os.dup(stream.socket.fileno()))
+            stream.socket.close()
+            trio.lowlevel.start_thread_soon(last_reference.close, lambda _: None)
 
 
 async def _answer(session: Session, share: Share, message: Json) -> tuple[Json, int | None]:

@@ -1,4 +1,5 @@
 import os
+import signal
 import time
 from pathlib import Path
 
@@ -136,3 +137,19 @@ def test_cycles_leave_the_daemon_no_descriptor_mapping_or_worker(own_daemon, sta
     assert "memfd:attachd" not in (proc / "maps").read_text()
     assert len(thread_states(own_daemon.pid)) < 10
     assert not own_daemon.journals()
+
+
+def test_a_hand_over_keeps_attachments_and_ends_those_bound_to_a_client(own_daemon, start):
+    free, bound = start("obedient"), start("obedient")
+    own_daemon.attach(free.pid, funcs=["hooked"])
+    with own_daemon.client() as client:
+        (held,) = client.attach([bound.pid], funcs=["hooked"], trust_seccomp=True, until_closed=True)
+        for job in (free, bound):
+            job.ask("call 5")
+        own_daemon.job.process.send_signal(signal.SIGUSR2)
+        assert own_daemon.job.process.wait() == 0
+    assert own_daemon.report(held)["complete"] and own_daemon.calls(held)["hooked"]["count"] == 5
+    assert traces_of_attachd(free.pid) and not traces_of_attachd(bound.pid)
+    own_daemon.start()
+    free.ask("call 2")
+    assert own_daemon.calls(own_daemon.detach(free.pid))["hooked"]["count"] == 7

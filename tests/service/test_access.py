@@ -55,18 +55,17 @@ TARGETS = {
     ),
 }
 CALLERS = {
-    "root": (0, (), set(TARGETS)),
-    "owner": (OWNER, (), {"owner's", "owner's container", "owner's, in root's container"}),
-    "other": (OTHER, (), set()),
-    "root without capabilities": (0, ("setpriv", "--bounding-set=-all,+setuid,+setgid"), set()),
+    "root": (0, set(TARGETS)),
+    "owner": (OWNER, {"owner's", "owner's container", "owner's, in root's container"}),
+    "other": (OTHER, set()),
 }
 
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("caller", CALLERS)
 def test_who_may_touch_what(daemon, caller, target):
-    uid, prefix, allowed = CALLERS[caller]
-    with User(daemon, uid, *prefix) as user, TARGETS[target](daemon) as job:
+    uid, allowed = CALLERS[caller]
+    with User(daemon, uid) as user, TARGETS[target](daemon) as job:
         inspected = user.call("inspect", job.pid)
         (attached,) = user.call("attach", [job.pid])
         listed = [each["pid"] for each in user.call("list")["targets"]]
@@ -130,10 +129,15 @@ def test_a_client_in_another_pid_namespace_never_hits_the_wrong_process(daemon, 
         assert not traces_of_attachd(job.pid)
 
 
-def test_root_of_a_user_namespace_is_no_administrator(daemon):
-    with job_of(daemon, OTHER) as job, User(daemon, OWNER) as user:
+def test_root_of_a_user_namespace_is_refused(daemon):
+    with User(daemon, OWNER) as user:
         assert user.evaluate("libc.unshare(0x10000000)") == 0
-        assert user.call("attach", [job.pid])[0]["error"]["name"] == "PermissionDenied"
+        assert "user namespace" in user.call("list")["message"]
+
+
+def test_root_without_its_capabilities_is_refused(daemon):
+    with User(daemon, 0, "setpriv", "--bounding-set=-all,+setuid,+setgid") as weak:
+        assert "CAP_SYS_PTRACE" in weak.call("list")["message"]
 
 
 def test_a_change_of_credentials_ends_a_users_attachment(daemon):

@@ -118,3 +118,17 @@ def test_one_users_flood_and_hoard_starve_nobody_else(limited):
             assert modest.call("attach", [job.pid])[0]["state"] == "attached"
         greedy.expect("ok")
     assert daemon.log.read_text().count("refused") < 500
+
+
+def test_the_number_of_a_users_recordings_is_limited_also_after_a_restart(limited):
+    rigs.real_root()
+    daemon = limited("recordings_per_user = 1")
+    with User(daemon, OWNER) as user, job_of(daemon, OWNER) as job:
+        user.call("attach", [job.pid])
+        (ended,) = user.call("detach", [job.pid])
+        daemon.start()
+        assert "recordings_per_user" in user.call("attach", [job.pid])[0]["error"]["message"]
+        with daemon.path_of(ended).open("rb") as held_open:
+            user.call("delete", [ended["recording"]])
+            assert held_open.read() == b""
+        assert user.call("attach", [job.pid])[0]["state"] == "attached"

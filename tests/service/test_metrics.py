@@ -46,3 +46,12 @@ def test_both_outlets_pass_promtool_whatever_a_job_is_called(start, tmp_path):
             f"attachd_dropped_events_total{{{labels}}} 0",
             f'attachd_calls_total{{{labels},probe="func",call="hooked"}} 77',
         } <= set(text.splitlines())
+
+
+def test_a_port_that_is_taken_does_not_keep_the_daemon_from_its_work(start):
+    with (
+        socket.create_server(("127.0.0.1", 0)) as taken,
+        Daemon(config=f'[metrics]\nlisten = "127.0.0.1:{taken.getsockname()[1]}"') as daemon,
+    ):
+        daemon.attach(start("obedient").pid)
+        assert "cannot serve metrics" in daemon.log.read_text()
