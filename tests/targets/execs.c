@@ -34,8 +34,10 @@ int main(int argc, char **argv)
     if (argc == 1)
         say("ready");
     bool from_main = now_ns() / 1000 % 2;
+    pthread_mutex_lock(&answering); /* no thread can be started while another is in an exec */
     start_thread(from_main ? serve : exec_soon, 0);
     for (int count = 0; count < 8; count++)
         start_thread(idle, 0);
+    pthread_mutex_unlock(&answering);
     (from_main ? exec_soon : serve)(NULL);
 }
