@@ -3,7 +3,7 @@
 import argparse
 import re
 
-from attachd.protocol import FUNC_STACK_BYTES, MAX_PID, MAX_SECONDS
+from attachd.protocol import MAX_PID, MAX_SECONDS
 
 _SECONDS_IN = {
     **dict.fromkeys(("ms", "msec"), 0.001),
@@ -51,37 +51,6 @@ class Gather(argparse.Action):
         assert isinstance(values, list)
         given = [item for value in values for item in (value if isinstance(value, list) else [value])]
         setattr(namespace, self.dest, list(dict.fromkeys([*(getattr(namespace, self.dest) or []), *given])))
-
-
-def add_targets(parser: argparse.ArgumentParser, *, required: bool = True) -> None:
-    nargs = "+" if required else "*"
-    parser.add_argument("pids", nargs=nargs, type=pids, action=Gather, metavar="PID", help="as 12,13 or 12 13")
-
-
-def add_what(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--probe",
-        dest="probes",
-        type=words,
-        action=Gather,
-        metavar="NAMES",
-        help="any of cuda, gpu_mem, nccl, mpi, gloo, mem (default: each that applies, or none with --func)",
-    )
-    parser.add_argument(
-        "--func",
-        dest="funcs",
-        type=words,
-        action=Gather,
-        metavar="[LIB:]SYMBOL",
-        help=f"record this function too; may be repeated. A hook forwards {FUNC_STACK_BYTES} bytes of stack "
-        "arguments: never hook a function that is passed more",
-    )
-    parser.add_argument("--for", dest="seconds", type=duration, metavar="TIME", help="detach after 10s, 1m30s, ...")
-    parser.add_argument(
-        "--trust-seccomp",
-        action="store_true",
-        help="attach although the daemon cannot read the job's seccomp filter; a strict one would kill the job",
-    )
 
 
 def add_output(parser: argparse.ArgumentParser, help_text: str) -> None:

@@ -8,7 +8,7 @@ from itertools import count
 from typing import NamedTuple
 
 from attachctl._names import demangled
-from attachctl._types import Growth, Memory
+from attachctl._report_types import Growth, Memory
 from attachd.recording.events import Events, HookDescription
 from attachd.recording.reader import Stream
 

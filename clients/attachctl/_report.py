@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
-from attachctl._types import Report
+from attachctl._report_types import Report
 from attachd.protocol.errors import BadRecording
 
 

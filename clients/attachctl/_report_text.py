@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from attachctl._display import in_flight_lines, size, table, time_span
-from attachctl._types import Call, Memory, Report
+from attachctl._report_types import Call, Memory, Report
 
 _TOP = 20
 

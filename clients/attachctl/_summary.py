@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from attachctl._memory import MemoryAccounts
 from attachctl._names import demangled, error_name
-from attachctl._types import Call, CallInFlight, Communicator, Gap, Kernel, RecordedProcess, Report
+from attachctl._report_types import Call, Communicator, Gap, Kernel, RecordedProcess, Report
+from attachctl._types import CallInFlight
 from attachd.protocol.framing import Json
 from attachd.recording.events import (
     ABANDONED,

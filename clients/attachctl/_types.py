@@ -1,4 +1,4 @@
-"""Results, which have the same keys in Python as under `--json`."""
+"""What the daemon answers. These have the same keys in Python as under `--json`."""
 
 from typing import Literal, NotRequired, TypedDict
 
@@ -75,81 +75,3 @@ class Recording(TypedDict):
 class Listing(TypedDict):
     targets: list[Target]
     recordings: list[Recording]
-
-
-class Call(TypedDict):
-    pid: int
-    probe: str
-    name: str
-    count: int
-    errors: int
-    unfinished: int
-    untimed: int
-    total_ns: int
-    bytes: int
-    results: dict[str, int]
-    error_names: dict[str, int]
-    direction: str | None
-    note: str | None
-
-
-class Kernel(TypedDict):
-    pid: int
-    name: str
-    count: int
-
-
-class Communicator(TypedDict):
-    pid: int
-    probe: str
-    communicator: int
-    count: int
-    bytes: int
-    last_sequence: int
-
-
-class Growth(TypedDict):
-    site: str
-    net_bytes: int
-
-
-class Memory(TypedDict):
-    pid: int
-    probe: str
-    kind: str
-    net_bytes: int
-    peak_bytes: int
-    baseline_bytes: int | None
-    failures: int
-    unknown_frees: int
-    sites: list[Growth]
-
-
-class Gap(TypedDict):
-    pid: int
-    probe: str
-    library: str
-    duration_ns: int
-
-
-class RecordedProcess(TypedDict):
-    pid: int
-    name: str
-    host: str
-    duration_ns: int
-    dropped: int
-    complete: bool
-    reason: str
-
-
-class Report(TypedDict):
-    calls: list[Call]
-    kernels: list[Kernel]
-    communicators: list[Communicator]
-    memory: list[Memory]
-    in_flight: list[CallInFlight]
-    gaps: list[Gap]
-    processes: list[RecordedProcess]
-    dropped: int
-    complete: bool
-    damage: list[str]

@@ -1,10 +1,8 @@
 """One module a command. Its docstring is its help; `configure` adds its arguments, and `run` runs it."""
 
-import argparse
 from collections.abc import Callable, Mapping
 from typing import NamedTuple
 
-from attachctl._client import Client
 from attachctl._display import target_lines
 from attachctl._types import Target
 from attachd.protocol.errors import Error
@@ -33,17 +31,6 @@ class Outcome(NamedTuple):
     def also_failing(self, error: Error) -> "Outcome":
         result = {**self.result, "error": error.as_json()}
         return self._replace(result=result, problems=(*self.problems, error.message), status=1)
-
-
-def attach_as_asked(client: Client, arguments: argparse.Namespace, *, until_closed: bool) -> list[Target]:
-    return client.attach(
-        arguments.pids,
-        probes=arguments.probes,
-        funcs=arguments.funcs or (),
-        seconds=arguments.seconds,
-        trust_seccomp=arguments.trust_seccomp,
-        until_closed=until_closed,
-    )
 
 
 def recordings_of(targets: list[Target]) -> list[str]:

@@ -2,9 +2,10 @@
 
 import argparse
 
-from attachctl._arguments import add_targets, add_what
 from attachctl._client import Client
-from attachctl._commands import Outcome, attach_as_asked
+from attachctl._commands import Outcome
+from attachctl._targets import add_targets
+from attachctl._what import add_what, attach_as_asked
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -14,4 +15,4 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> Outcome:
     with Client(arguments.socket) as client:
-        return Outcome.of_targets(attach_as_asked(client, arguments, until_closed=False))
+        return Outcome.of_targets(attach_as_asked(client, arguments.pids, arguments, until_closed=False))

@@ -3,10 +3,11 @@
 import argparse
 from contextlib import nullcontext
 
-from attachctl._arguments import add_output, add_targets
+from attachctl._arguments import add_output
 from attachctl._client import Client
 from attachctl._commands import Outcome, UsageError, recordings_of
 from attachctl._output import Output
+from attachctl._targets import add_targets
 from attachd.protocol.errors import Error, NoSuchRecording
 
 

@@ -5,15 +5,17 @@ import sys
 import time
 from contextlib import nullcontext
 
-from attachctl._arguments import add_output, add_targets, add_what
+from attachctl._arguments import add_output
 from attachctl._client import Client
-from attachctl._commands import Outcome, attach_as_asked, recordings_of
+from attachctl._commands import Outcome, recordings_of
 from attachctl._display import target_lines
 from attachctl._output import Output
 from attachctl._progress import Interrupts, Progress
 from attachctl._report import report_on
 from attachctl._report_text import report_lines
+from attachctl._targets import add_targets
 from attachctl._types import Target
+from attachctl._what import add_what, attach_as_asked
 from attachd.protocol.errors import Error
 from attachd.protocol.text import printable
 
@@ -32,7 +34,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
         Client(arguments.socket) as client,
     ):
         with Interrupts() as interrupts:
-            targets = attach_as_asked(client, arguments, until_closed=True)
+            targets = attach_as_asked(client, arguments.pids, arguments, until_closed=True)
             recordings = recordings_of(targets)
             if not recordings:
                 return Outcome.of_targets(targets)
