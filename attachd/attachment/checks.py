@@ -21,6 +21,16 @@ from attachd.tracer.pause import NotNow, refusal_to_trace
 _OUR_MAPPING = re.compile(rb"/memfd:" + TOKEN_PREFIX.encode() + rb"([0-9a-f]+) \(deleted\)")
 
 
+def open_for(caller: Caller, pid: int) -> Process:
+    """Pins the process first, so that what is authorised is what will be used."""
+    with Process(pid) as process:
+        try:
+            caller.require_access(process)
+        except procfs.GONE:
+            raise NoSuchProcess("it has exited; check the PID") from None
+        return process.copy()
+
+
 def check_kind(process: Process) -> None:
     if process.pid == os.getpid():
         raise NotAttachable("it is the daemon itself; give the PID of a job")

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from attachd.attachment.checks import check_enterable, check_kind, viewing
+from attachd.attachment.request import Request
 from attachd.attachment.selection import Selection, Site
 from attachd.interposer import layout, limits, memfd
 from attachd.interposer.image import load_image
@@ -17,7 +18,6 @@ from attachd.patching.journal import Identity, Journal
 from attachd.patching.patch import Patch, PatchState, Route, file_position
 from attachd.probes.declare import find_driver
 from attachd.process import procfs
-from attachd.process.access import Caller
 from attachd.process.handle import Process
 from attachd.process.maps import PAGE, Maps
 from attachd.process.modules import ProcessView
@@ -27,16 +27,6 @@ from attachd.protocol.framing import Json
 from attachd.recording.events import HookDescription
 from attachd.tracer.pause import NotNow
 from attachd.tracer.slack import find_slack
-
-
-@dataclass(frozen=True)
-class Request:
-    owner: Caller
-    probes: list[str] | None
-    funcs: list[str]
-    seconds: float | None = None
-    trust_seccomp: bool = False
-    ends_with_client: bool = False
 
 
 @dataclass(frozen=True)
@@ -105,7 +95,8 @@ def _new_journal(view: ProcessView, request: Request, path: Path, probes: Json) 
         attached_ticks=int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK")) - 1,
         layout_version=layout.LAYOUT_VERSION,
         trust_seccomp=request.trust_seccomp,
-        ends_at=None if request.seconds is None else time.monotonic() + request.seconds,
+        ends_at=request.ends_at(),
+        root=request.root,
         ends_with_client=request.ends_with_client,
         probe_names=request.probes,
         funcs=request.funcs,

@@ -18,6 +18,7 @@ from attachd.interposer.rings import Rings, RingsDamaged
 from attachd.probes.releases import RELEASE
 from attachd.process import procfs
 from attachd.process.handle import Process
+from attachd.process.job import membership
 from attachd.process.maps import Maps
 from attachd.process.threads import ThreadFacts
 from attachd.protocol.errors import CannotWrite
@@ -211,6 +212,8 @@ def describe_start(process: Process, recording: str, owner: int) -> Json:
             "name": process.name,
             "command": list(map(from_job, arguments)),
             "started_realtime_ns": int(started * 1e9),
+            "parent": procfs.read_stat(f"/proc/{process.pid}").parent,
+            "membership": membership(process.pid),
         },
         "clock": describe_clock(),
     }

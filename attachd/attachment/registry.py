@@ -6,15 +6,18 @@ from contextlib import suppress
 
 import trio
 
-from attachd.attachment import recovery
-from attachd.attachment.attachment import Attachment, Ending, blank_target
+from attachd.attachment import footprint, recovery
+from attachd.attachment.attachment import Attachment
 from attachd.attachment.blocking import in_thread, read_job
-from attachd.attachment.checks import attachments_in
+from attachd.attachment.checks import attachments_in, open_for
+from attachd.attachment.endings import Ending
 from attachd.attachment.faults import as_error
 from attachd.attachment.inspection import inspect
-from attachd.attachment.plan import Request
 from attachd.attachment.removal import UNPATCH_SECONDS, Removal
+from attachd.attachment.request import Request
+from attachd.attachment.status import blank_target, logged, refused
 from attachd.attachment.store import Store
+from attachd.attachment.tree import Tree, Trees
 from attachd.interposer.layout import LAYOUT_VERSION
 from attachd.patching.journal import BadJournal, Journal
 from attachd.process import procfs
@@ -50,11 +53,12 @@ class Registry:
         self._by_pid: dict[int, Attachment] = {}
         self._unfinished: dict[str, Attachment] = {}
         self._closing = False
+        self.trees = Trees(nursery, self.attach)
         self.refusals = 0
 
     @property
     def is_idle(self) -> bool:
-        return not self._unfinished
+        return not self._unfinished and not any(tree.is_following for tree in self.trees.all)
 
     @property
     def live(self) -> list[Attachment]:
@@ -62,7 +66,8 @@ class Registry:
 
     def pids(self, caller: Caller) -> list[int]:
         """Of the caller's jobs that hold something of ours."""
-        return [pid for pid, each in self._by_pid.items() if not each.finished and caller.owns(each.owner.uid)]
+        held = [pid for pid, each in self._by_pid.items() if not each.finished and caller.owns(each.owner.uid)]
+        return list(dict.fromkeys(held + [tree.root for tree in self.trees.of(caller) if tree.is_following]))
 
     async def adopt_all(self) -> None:
         adopted = []
@@ -84,11 +89,12 @@ class Registry:
         with trio.move_on_after(_ADOPTION_SECONDS):
             for attachment in adopted:
                 await attachment.ready.wait()
+        self.trees.adopt(adopted)
 
-    async def attach(self, pid: int, request: Request) -> Json:
+    async def attach(self, pid: int, request: Request, tree: Tree | None = None) -> Json:
         name = None
         try:
-            process = await read_job(pid, _open_for, request.owner, pid)
+            process = await read_job(pid, open_for, request.owner, pid)
             name = process.name
             try:
                 await in_thread(self.store.require_room, request.owner)
@@ -98,30 +104,41 @@ class Registry:
                 process.close()
                 raise
         except Exception as refusal:  # of this PID alone, whatever it is: the others of the request go on
-            target = blank_target(pid, name) | {"state": "refused", "error": as_error(refusal).as_json()}
+            target = refused(pid, name, as_error(refusal)) | {"root": request.root}
         else:
             attachment = Attachment(self.store, self.store.new_id(), pid, name, process, request.owner)
             self._start(attachment, lambda attachment: attachment.run(request))
+            if tree:
+                tree.add(attachment)
             await attachment.ready.wait()
             target = attachment.describe()
         self.refusals += bool(target["error"])
-        return _logged("attach to", request.owner, target)
+        return logged("attach to", request.owner, target)
 
     async def detach(self, pid: int, caller: Caller) -> Json:
         attachment = self._owned(self._by_pid.get(pid), caller)
         try:
             if attachment is None:
-                with await read_job(pid, _open_for, caller, pid):
+                with await read_job(pid, open_for, caller, pid):
                     raise NotAttached("you have no attachment to it; `attachctl list` shows what is")
             await attachment.detach("detached")
         except Exception as failure:
             error = as_error(failure)
             state = "detached" if isinstance(error, NotAttached) else "refused"
-            return _logged("detach from", caller, blank_target(pid) | {"state": state, "error": error.as_json()})
-        target = attachment.describe()
-        if target["state"] in ("detached", "exited") and self._by_pid.get(pid) is attachment:
-            del self._by_pid[pid]
-        return _logged("detach from", caller, target)
+            return logged("detach from", caller, blank_target(pid) | {"state": state, "error": error.as_json()})
+        return self._collect(attachment, caller)
+
+    async def detach_tree(self, tree: Tree, caller: Caller) -> list[Json]:
+        self.trees.remove(tree)
+        tree.end(Ending("detached", complete=True))
+        while pending := [member for member in tree.members if not member.ended.is_set()]:
+            await pending[0].ended.wait()
+        return [self._collect(member, caller) for member in tree.members if not member.error]
+
+    def _collect(self, attachment: Attachment, caller: Caller) -> Json:
+        if attachment.finished and self._by_pid.get(attachment.pid) is attachment:
+            del self._by_pid[attachment.pid]
+        return logged("detach from", caller, attachment.describe())
 
     def end(self, recording: str, reason: str) -> None:
         if attachment := self._unfinished.get(recording):
@@ -129,7 +146,7 @@ class Registry:
 
     async def inspect(self, pid: int, caller: Caller) -> Json:
         try:
-            with await read_job(pid, _open_for, caller, pid) as process:
+            with await read_job(pid, open_for, caller, pid) as process:
                 attachment = self._owned(self._attachment_to(process), caller)
                 target = attachment.describe() if attachment else blank_target(pid, process.name)
                 target |= await read_job(pid, lambda: inspect(process, caller, attached=attachment is not None))
@@ -140,10 +157,14 @@ class Registry:
             if (ended := self._owned(self._by_pid.get(pid), caller)) and ended.ended.is_set():
                 return ended.describe()
             error = failure if isinstance(failure, Error) else NoSuchProcess("it is exiting; check the PID")
-            return _logged("inspect", caller, blank_target(pid) | {"state": "refused", "error": error.as_json()})
+            return logged("inspect", caller, refused(pid, None, error))
 
     def targets(self, caller: Caller) -> list[Json]:
-        return [each.describe() for each in self._by_pid.values() if each.ready.is_set() and self._owned(each, caller)]
+        targets = [
+            each.describe() for each in self._by_pid.values() if each.ready.is_set() and self._owned(each, caller)
+        ]
+        refusals = (target for tree in self.trees.of(caller) for target in tree.refusals.values())
+        return targets + [target for target in refusals if target["pid"] not in self._by_pid]
 
     async def recordings(self, caller: Caller) -> list[Json]:
         recordings = await in_thread(self.store.recordings, caller)
@@ -172,22 +193,24 @@ class Registry:
     async def hand_over(self) -> None:
         """Leaves every attachment in place for the next daemon, but none half-made or half-ended."""
         self._closing = True
+        self.trees.stop_following()
         for attachment in list(self._unfinished.values()):
             await attachment.ready.wait()
             if attachment.journal and attachment.journal.ends_with_client:
                 attachment.end(Ending("the daemon was restarted, which ends its client's connection", complete=True))
-        while ending := [each for each in self._unfinished.values() if each.is_ending and not each.ended.is_set()]:
+        while ending := [each for each in self._unfinished.values() if each.ending and not each.ended.is_set()]:
             await ending[0].ended.wait()
 
     async def shut_down(self) -> None:
         """Detaches everything. What is still draining stays in the journal, for the next daemon."""
         self._closing = True
+        self.trees.stop_following()
         attachments = list(self._unfinished.values())
         for attachment in attachments:
             attachment.end(Ending("the daemon was stopped", complete=True))
         for attachment in attachments:
             await attachment.ended.wait()
-            _logged("detach from", None, attachment.describe())
+            logged("detach from", None, attachment.describe())
 
     def _attachment_to(self, process: Process) -> Attachment | None:
         attachment = self._by_pid.get(process.pid)
@@ -235,36 +258,9 @@ class Registry:
                 del self._by_pid[attachment.pid]
             for pid in [pid for pid, each in self._by_pid.items() if each.finished][:-_MAX_ENDED]:
                 del self._by_pid[pid]
-
-
-def _open_for(caller: Caller, pid: int) -> Process:
-    """Pins the process first, so that what is authorised is what will be used."""
-    with Process(pid) as process:
-        try:
-            caller.require_access(process)
-        except procfs.GONE:
-            raise NoSuchProcess("it has exited; check the PID") from None
-        return process.copy()
+            if not self._unfinished:
+                footprint.give_back()
 
 
 def _inherited_by(process: Process) -> set[str]:
     return set() if shares_memory_with_parent(process) else attachments_in(Maps.of(process))
-
-
-def _subject(target: Json) -> str:
-    return f"{target['pid']} ({target['name']})" if target["name"] else str(target["pid"])
-
-
-def _named(action: str, target: Json) -> Json:
-    """Puts the object in front of an error's cause and remedy."""
-    if error := target["error"]:
-        return target | {"error": error | {"message": f"cannot {action} {_subject(target)}: {error['message']}"}}
-    return target
-
-
-def _logged(action: str, caller: Caller | None, target: Json) -> Json:
-    target = _named(action, target)
-    outcome = target["error"]["message"] if target["error"] else f"{action} {_subject(target)}: {target['state']}"
-    outcome += f" ({target['reason']})" if target["reason"] not in (None, target["state"]) else ""
-    log.info("%s: %s", caller or "the daemon", printable(outcome))
-    return target

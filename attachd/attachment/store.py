@@ -69,7 +69,7 @@ class Store:
 
     def owned_path(self, recording: str, caller: Caller) -> Path:
         """Another user's recording is as good as absent."""
-        entry = self._refresh(recording) if _ID.fullmatch(recording) else None
+        entry = self.refresh(recording) if _ID.fullmatch(recording) else None
         if entry is None or not caller.owns(entry.owner):
             raise NoSuchRecording(f"there is no recording {recording[:40]!r}; `attachctl list` shows those there are")
         return self.recording_path(recording)
@@ -80,8 +80,9 @@ class Store:
         return [entry.description | {"bytes": entry.size} for entry in entries]
 
     def require_room(self, caller: Caller) -> None:
-        if self._shortage_for_another(caller):
-            self._scan()  # an administrator may have removed files
+        if not self._shortage_for_another(caller):
+            return
+        self._scan()  # an administrator may have removed files
         if shortage := self._shortage_for_another(caller):
             raise LimitReached(f"{shortage}; make room with `attachctl delete ID`")
 
@@ -89,7 +90,7 @@ class Store:
         with suppress(FileNotFoundError):
             os.truncate(path, 0)  # or a client that holds it open would keep its space, uncounted
             path.unlink()
-        self._refresh(path.stem)
+        self.refresh(path.stem)
 
     def _shortage_for_another(self, caller: Caller) -> str | None:
         limit = self.quotas.recordings_per_user
@@ -97,12 +98,9 @@ class Store:
             return f"you have {limit} recordings (recordings_per_user)"
         return self._shortage(caller)
 
-    def account_for(self, recording: str) -> None:
-        self._refresh(recording)
-
     def shortage_for(self, recording: str, owner: Caller) -> str | None:
         """Why a recording may grow no further, if that is so."""
-        entry = self._refresh(recording)
+        entry = self.refresh(recording)
         if entry and entry.size > self.quotas.recording_bytes:
             return f"the recording reached the limit of {self.quotas.recording_bytes:,} bytes (recording_bytes)"
         return self._shortage(owner)
@@ -119,9 +117,9 @@ class Store:
 
     def _scan(self) -> list[_Entry]:
         names = {name.removesuffix(".attachd") for name in os.listdir(self._recordings)} | self._entries.copy().keys()
-        return list(filter(None, map(self._refresh, filter(_ID.fullmatch, names))))
+        return list(filter(None, map(self.refresh, filter(_ID.fullmatch, names))))
 
-    def _refresh(self, recording: str) -> _Entry | None:
+    def refresh(self, recording: str) -> _Entry | None:
         path = self.recording_path(recording)
         try:
             size, entry = path.stat().st_size, self._entries.get(recording) or _read_entry(path)

@@ -16,7 +16,7 @@ from attachd.protocol.errors import CannotWrite
 from attachd.protocol.framing import Json
 from attachd.tracer.slack import Slack
 
-VERSION = 1
+VERSION = 2
 TOKEN_PREFIX = "attachd-"
 
 
@@ -54,6 +54,8 @@ class Journal:
     regions: tuple[Region, ...]
     patches: tuple[Patch, ...]
     loans: tuple[Loan, ...]
+    # The rest came with version 2.
+    root: int | None = None  # of the tree that it belongs to
 
     @property
     def token(self) -> bytes:
@@ -82,8 +84,8 @@ class Journal:
     def load(cls, path: Path) -> "Journal":
         try:
             fields = json.loads(path.read_bytes())
-            if (version := fields.pop("version")) != VERSION:
-                raise BadJournal(f"{path} has version {version!r}, and this daemon reads {VERSION}; upgrade it")
+            if (version := fields.pop("version")) not in range(1, VERSION + 1):
+                raise BadJournal(f"{path} has version {version!r}, and this daemon reads up to {VERSION}; upgrade it")
             fields["owner"] = Caller(**fields["owner"])
             fields["process"] = Identity(**fields["process"])
             fields["slacks"] = tuple(Slack(**_unhex(s, "original", "module_identity")) for s in fields["slacks"])

@@ -101,7 +101,7 @@ def identify(pid: int, uid: int, gid: int) -> Caller:
     # There, one user can appear as thousands of uids, and /proc does not show what is dumpable.
     if namespace != namespace_of("/proc/self", "user"):
         raise PermissionDenied("you are in another user namespace than the daemon; run attachctl outside it")
-    their_powers, our_powers = int(theirs["CapEff"], 16), int(ours["CapEff"], 16)
+    their_powers, our_powers = procfs.capabilities(theirs), procfs.capabilities(ours)
     is_equal = (uid == os.geteuid() and not our_powers & ~their_powers) or (uid == 0 and their_powers & _CAP_SYS_PTRACE)
     if uid == 0 and not is_equal:  # or it would own all that root has recorded
         raise PermissionDenied("you are root without CAP_SYS_PTRACE; run with it, or as an ordinary user")
@@ -109,7 +109,7 @@ def identify(pid: int, uid: int, gid: int) -> Caller:
 
 
 def _is_powerless(status: dict[str, str]) -> bool:
-    return not int(status["CapEff"], 16) & _CAP_SYS_PTRACE
+    return not procfs.capabilities(status) & _CAP_SYS_PTRACE
 
 
 def in_other_pid_namespace() -> PermissionDenied:

@@ -1,4 +1,4 @@
-"""Processes that share or have copied a job's memory."""
+"""A job's relatives: its descendants, and processes that share or have copied its memory."""
 
 import ctypes
 import os
@@ -58,3 +58,39 @@ def forks_of(stack_start: int, since_ticks: int) -> list[int]:
             if stat.start_ticks >= since_ticks and (stat.stack_start == stack_start or headless):
                 forks.append(pid)
     return forks
+
+
+class Family:
+    """Some processes and their descendants. One that is orphaned stays in it, once it has been seen."""
+
+    def __init__(self, founders: dict[int, int]) -> None:
+        """`founders` gives each PID's start time, which tells it from a later process with that PID."""
+        self._members = dict(founders)
+        self._strangers: set[int] = {os.getpid()}
+
+    def __contains__(self, pid: int) -> bool:
+        return pid in self._members
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+    def newcomers(self) -> list[int]:
+        """The descendants that no earlier call has returned, parents first."""
+        members = {pid: born for pid, born in self._members.items() if _start_of(pid) == born}
+        pids = set(psutil.pids())
+        unknown = {}
+        for pid in pids - self._strangers - members.keys():
+            with suppress(*procfs.GONE, PermissionError):
+                unknown[pid] = procfs.read_stat(f"/proc/{pid}")
+        found = []
+        while children := [pid for pid, stat in unknown.items() if stat.parent in members]:
+            members |= {pid: unknown.pop(pid).start_ticks for pid in children}
+            found += children
+        self._members, self._strangers = members, self._strangers & pids | unknown.keys()
+        return found
+
+
+def _start_of(pid: int) -> int | None:
+    with suppress(*procfs.GONE, PermissionError):
+        return procfs.read_stat(f"/proc/{pid}").start_ticks
+    return None

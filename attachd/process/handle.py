@@ -12,6 +12,12 @@ from attachd.protocol.errors import NoSuchProcess, NotAttachable, PermissionDeni
 from attachd.protocol.text import from_job
 
 
+def has_exited(pidfd: int) -> bool:
+    poll = select.poll()
+    poll.register(pidfd, select.POLLIN)
+    return bool(poll.poll(0))
+
+
 class Process:
     def __init__(self, pid: int) -> None:
         self.pid = pid
@@ -52,9 +58,7 @@ class Process:
         self.pidfd.close()
 
     def has_exited(self) -> bool:
-        poll = select.poll()
-        poll.register(self.pidfd, select.POLLIN)
-        return bool(poll.poll(0))
+        return has_exited(self.pidfd.fileno())
 
     async def wait_for_exit(self) -> None:
         # On a copy, because trio lets only one task wait on a descriptor.

@@ -23,7 +23,7 @@ def finding(name: str, status: str, detail: str, remedy: str | None = None) -> J
 
 def check_host() -> list[Json]:
     status = procfs.read_status("/proc/self")
-    capabilities = int(status["CapEff"], 16)
+    capabilities = procfs.capabilities(status)
     scope = _text("/proc/sys/kernel/yama/ptrace_scope")
     return [
         check_yama(int(scope) if scope else None, bool(capabilities >> _CAPABILITIES["CAP_SYS_PTRACE"][0] & 1)),

@@ -4,7 +4,6 @@ import errno
 import grp
 import logging
 import os
-import select
 import socket
 import struct
 from collections.abc import Iterator
@@ -16,6 +15,7 @@ import trio
 from attachd.attachment.blocking import read_job
 from attachd.process import procfs
 from attachd.process.access import Caller, identify, in_other_pid_namespace
+from attachd.process.handle import has_exited
 from attachd.protocol.errors import Error, LimitReached, PermissionDenied
 from attachd.protocol.text import printable
 from attachd.service.config import Config
@@ -111,7 +111,7 @@ class Admission:
             whom = f"the group {self._config.group}; join it and log in again" if os.geteuid() == 0 else "its own user"
             raise PermissionDenied(f"this daemon serves only root and {whom}")
         caller = identify(pid, uid, gid)
-        if _has_exited(stream):  # so its PID may have been another's while we read
+        if _peer_has_exited(stream):  # so its PID may have been another's while we read
             raise ProcessLookupError
         return caller
 
@@ -137,12 +137,10 @@ def _credentials(stream: trio.SocketStream) -> tuple[int, ...]:
     return struct.unpack("3I", stream.socket.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
 
 
-def _has_exited(stream: trio.SocketStream) -> bool:
+def _peer_has_exited(stream: trio.SocketStream) -> bool:
     try:
         pidfd = stream.socket.getsockopt(socket.SOL_SOCKET, _SO_PEERPIDFD)
     except OSError as error:
         return error.errno != errno.ENOPROTOOPT  # before Linux 6.5 there is no telling
     with open(pidfd, "rb", buffering=0):
-        poll = select.poll()
-        poll.register(pidfd, select.POLLIN)
-        return bool(poll.poll(0))
+        return has_exited(pidfd)

@@ -16,6 +16,7 @@ from pathlib import Path
 import trio
 
 from attachd import __version__
+from attachd.attachment import footprint
 from attachd.attachment.registry import Registry
 from attachd.attachment.store import Store
 from attachd.interposer.image import load_image
@@ -63,6 +64,7 @@ def main() -> int:
             print(json.dumps(asdict(config), indent=2, default=str))
             return 0
         load_image()
+        footprint.settle()
         store = Store(arguments.state_dir.absolute(), config.quotas)
         trio.run(_run, arguments.socket.absolute(), store, config, arguments.exit_when_idle)
     except Error as error:

@@ -2,19 +2,23 @@
 
 import os
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from importlib.resources import files
 from typing import NamedTuple
 
 import trio
 
 from attachd import __version__, probes
-from attachd.attachment.blocking import in_thread
-from attachd.attachment.plan import Request
+from attachd.attachment.blocking import in_thread, read_job
+from attachd.attachment.endings import Ending
 from attachd.attachment.registry import Registry
+from attachd.attachment.request import Request
+from attachd.attachment.status import logged, refused
+from attachd.attachment.tree import Tree, family_of
 from attachd.process.access import Caller
 from attachd.process.host import check_host, finding
 from attachd.protocol import INTERFACE, MAX_FUNCS, MAX_PID, MAX_SECONDS, MAX_TARGETS
-from attachd.protocol.errors import InvalidRequest
+from attachd.protocol.errors import Error, InvalidRequest
 from attachd.protocol.framing import Json
 from attachd.service.admission import Share
 from attachd.service.parameters import Parameters, VarlinkError
@@ -34,10 +38,11 @@ class Session:
         self._registry = registry
         self._caller = caller
         self._held: list[str] = []
-        attach = ("pids", "probes", "funcs", "seconds", "trust_seccomp", "until_disconnect")
+        attach = ("pids", "probes", "funcs", "seconds", "trust_seccomp", "until_disconnect", "tree")
+        self._held_trees: list[Tree] = []
         self._methods: dict[str, tuple[Callable[[Parameters], Awaitable[Reply]], tuple[str, ...]]] = {
             f"{INTERFACE}.Attach": (self._attach, attach),
-            f"{INTERFACE}.Detach": (self._detach, ("pids", "all")),
+            f"{INTERFACE}.Detach": (self._detach, ("pids", "all", "tree")),
             f"{INTERFACE}.Inspect": (self._inspect, ("pid",)),
             f"{INTERFACE}.List": (self._list, ()),
             f"{INTERFACE}.OpenRecording": (self._open_recording, ("id",)),
@@ -62,6 +67,8 @@ class Session:
     def close(self) -> None:
         for recording in self._held:
             self._registry.end(recording, "its client went away")
+        for tree in self._held_trees:
+            tree.end(Ending("its client went away", complete=True))
 
     async def _attach(self, given: Parameters) -> Reply:
         pids = _checked_pids(given.integers("pids"))
@@ -80,17 +87,65 @@ class Session:
             raise InvalidRequest(f"that is {len(request.funcs)} functions; ask for {MAX_FUNCS} at most")
         if request.seconds is not None and not 0 < request.seconds <= MAX_SECONDS:
             raise InvalidRequest("the duration must be above zero, and a year at most")
+        if given.flag("tree"):
+            return Reply({"targets": await self._attach_trees(pids, request)})
         targets = await self._for_each(pids, lambda pid: self._registry.attach(pid, request))
         if request.ends_with_client:
             self._held += [target["recording"] for target in targets if target["recording"]]
         return Reply({"targets": targets})
 
+    async def _attach_trees(self, roots: list[int], request: Request) -> list[Json]:
+        registry, refusals = self._registry, []
+        planted: dict[Tree, list[int]] = {}
+        for root in roots:
+            await self._share.pace()
+            try:
+                if not any(root in tree.family for tree in planted):
+                    tree, pids = await registry.trees.plant(root, request)
+                    planted = {other: its for other, its in planted.items() if other.root not in tree.family}
+                    planted[tree] = pids
+            except Error as error:
+                refusals.append(logged("attach to", self._caller, refused(root, None, error)))
+        tree_of = {pid: tree for tree, pids in planted.items() for pid in pids}
+        targets = await self._for_each(
+            list(tree_of), lambda pid: registry.attach(pid, tree_of[pid].request, tree_of[pid])
+        )
+        for tree in planted:
+            if any(not member.error for member in tree.members):
+                registry.trees.follow(tree)
+                self._held_trees += [tree] * request.ends_with_client
+        # A child that has just ended by itself is no failure.
+        return refusals + [
+            target
+            for target in targets
+            if target["pid"] in roots or not target["error"] or target["error"]["name"] != "NoSuchProcess"
+        ]
+
     async def _detach(self, given: Parameters) -> Reply:
-        pids = given.integers("pids")
+        registry, pids = self._registry, given.integers("pids")
         if given.flag("all") and pids:
             raise InvalidRequest("give either PIDs or all, not both")
-        pids = self._registry.pids(self._caller) if given.flag("all") else _checked_pids(pids)
-        return Reply({"targets": await self._for_each(pids, lambda pid: self._registry.detach(pid, self._caller))})
+        pids = registry.pids(self._caller) if given.flag("all") else _checked_pids(pids)
+        if given.flag("tree"):
+            pids = await self._with_attached_descendants(pids)
+        trees = [tree for tree in registry.trees.of(self._caller) if tree.root in pids]
+        for tree in trees:
+            tree.end(Ending("detached", complete=True))
+        targets = [target for tree in trees for target in await registry.detach_tree(tree, self._caller)]
+        done = {target["pid"] for target in targets} | {tree.root for tree in trees}
+        rest = [pid for pid in pids if pid not in done]
+        return Reply({"targets": targets + await self._for_each(rest, lambda pid: registry.detach(pid, self._caller))})
+
+    async def _with_attached_descendants(self, roots: list[int]) -> list[int]:
+        attached, found = set(self._registry.pids(self._caller)), []
+        for root in roots:
+            await self._share.pace()
+            members = []
+            with suppress(Error):
+                members = [pid for pid in (await read_job(root, family_of, self._caller, root))[1] if pid in attached]
+            is_known = any(tree.root == root for tree in self._registry.trees.of(self._caller))
+            found += [root] * (is_known or not members) + members
+        return list(dict.fromkeys(found))
 
     async def _inspect(self, given: Parameters) -> Reply:
         pids = _checked_pids([given.integer("pid")])

@@ -84,7 +84,7 @@ def _load(mode: int, k: int, data: bytes, scratch: list[int]) -> int:
 def can_read_filters() -> bool:
     status = procfs.read_status("/proc/self")
     in_first_user_namespace = procfs.read("/proc/self/uid_map").split() == [b"0", b"0", b"4294967295"]
-    is_admin = bool(int(status["CapEff"], 16) >> _CAP_SYS_ADMIN & 1)
+    is_admin = bool(procfs.capabilities(status) >> _CAP_SYS_ADMIN & 1)
     return is_admin and in_first_user_namespace and status.get("Seccomp", "0") == "0"
 
 

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator
-from typing import BinaryIO, Self, cast
+from typing import Any, BinaryIO, Self, cast
 
 from attachctl._output import Output
 from attachctl._private_daemon import connect
@@ -37,6 +37,7 @@ class Client:
         seconds: float | None = None,
         trust_seccomp: bool = False,
         until_closed: bool = False,
+        tree: bool = False,
     ) -> list[Target]:
         """Returns once recording. With `until_closed`, the attachments end when this client does."""
         reply = self._connection.call(
@@ -47,12 +48,13 @@ class Client:
             seconds=seconds,
             trust_seccomp=trust_seccomp,
             until_disconnect=until_closed,
+            **_if_set(tree=tree),
         )
         return cast(list[Target], reply["targets"])
 
-    def detach(self, pids: Iterable[int]) -> list[Target]:
+    def detach(self, pids: Iterable[int], *, tree: bool = False) -> list[Target]:
         """Returns once the recordings are whole."""
-        return cast(list[Target], self._connection.call("Detach", pids=list(pids))["targets"])
+        return cast(list[Target], self._connection.call("Detach", pids=list(pids), **_if_set(tree=tree))["targets"])
 
     def detach_all(self) -> list[Target]:
         return cast(list[Target], self._connection.call("Detach", all=True)["targets"])
@@ -77,3 +79,8 @@ class Client:
 
     def list(self) -> Listing:
         return cast(Listing, self._connection.call("List"))
+
+
+def _if_set(**parameters: Any) -> dict[str, Any]:
+    """An older daemon refuses parameters that it does not know."""
+    return {name: value for name, value in parameters.items() if value}

@@ -45,6 +45,14 @@ class Library(TypedDict):
     end: int
 
 
+class Membership(TypedDict):
+    role: str | None
+    rank: int | None
+    local_rank: int | None
+    world_size: int | None
+    job: str | None
+
+
 class Target(TypedDict):
     pid: int
     name: str | None
@@ -56,6 +64,8 @@ class Target(TypedDict):
     recording: str | None
     events: int | None
     dropped: int | None
+    root: int | None
+    membership: Membership | None
     attachable: NotRequired[bool | None]
     threads: NotRequired[int | None]
     libraries: NotRequired[list[Library]]

@@ -35,7 +35,7 @@ def add_what(parser: argparse.ArgumentParser) -> None:
 
 
 def attach_as_asked(
-    client: Client, pids: list[int], arguments: argparse.Namespace, *, until_closed: bool
+    client: Client, pids: list[int], arguments: argparse.Namespace, *, until_closed: bool, tree: bool = False
 ) -> list[Target]:
     return client.attach(
         pids,
@@ -44,4 +44,5 @@ def attach_as_asked(
         seconds=arguments.seconds,
         trust_seccomp=arguments.trust_seccomp,
         until_closed=until_closed,
+        tree=tree,
     )

@@ -37,5 +37,5 @@ def test_the_daemon_stays_flat(own_daemon, start):
             samples.append(daemon.memory_info().rss >> 20)
     wait_until(lambda: daemon.num_threads() <= 4)  # trio lets its spare threads go after 10 s
     print(f"\n{ROUNDS * CLIENTS} cycles; MiB after each round: {samples}; threads: {daemon.num_threads()}")
-    assert max(samples[ROUNDS // 2 :]) < 1.25 * max(samples[: ROUNDS // 2])
+    assert min(samples[-2:]) <= max(samples[: max(ROUNDS // 4, 2)]) + 3
     assert not any(traces_of_attachd(job.pid) for own in jobs for job in own)

@@ -1,0 +1,60 @@
+"""Gets the interposer into a job: plan, journal, pause; and again, for as long as the job is in the way."""
+
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+import trio
+
+from attachd.attachment.blocking import backoff
+from attachd.attachment.cleanup import Cleanup
+from attachd.attachment.install import PlanOutdated, install
+from attachd.attachment.pausing import CHANGED, Pauser
+from attachd.attachment.plan import Plan
+from attachd.attachment.removal import UNPATCH_SECONDS
+from attachd.interposer.rings import Rings
+from attachd.process.handle import Process
+from attachd.protocol.errors import NoSafeMoment, NoSuchProcess
+from attachd.tracer.pause import NotNow
+
+ATTACH_SECONDS = 3.0
+
+
+class Patience:
+    """Waits between tries, until the deadline. Time counts from the first obstacle."""
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._began: float | None = None
+
+    async def wait(self, obstacle: Exception) -> None:
+        self._began = self._began or trio.current_time()
+        elapsed = trio.current_time() - self._began
+        if self._process.has_exited():
+            raise NoSuchProcess("it exited during the attach") from None
+        if elapsed > ATTACH_SECONDS:
+            raise NoSafeMoment(f"for {ATTACH_SECONDS:g} s, {obstacle}; try again later") from None
+        await trio.sleep(backoff(elapsed))
+
+
+async def enter(process: Process, pauser: Pauser, prepare: Callable[[], Awaitable[Plan]]) -> tuple[Plan, Rings]:
+    """`prepare` makes a plan, and saves its journal."""
+    patience = Patience(process)
+    plan: Plan | None = None
+    while True:
+        try:
+            plan = plan or await prepare()
+            rings = await pauser.run(partial(install, plan=plan))
+            assert rings
+            return plan, rings
+        except (NotNow, PlanOutdated, *CHANGED) as obstacle:
+            await patience.wait(obstacle)
+            if plan and isinstance(obstacle, PlanOutdated):
+                await _undo_failed_try(process, plan)
+                plan = None
+
+
+async def _undo_failed_try(process: Process, plan: Plan) -> None:
+    with trio.move_on_after(UNPATCH_SECONDS):
+        await Cleanup(process, plan.journal).run()
+        return
+    raise NoSafeMoment("it changed during the attach, and then could not be paused; try again later")
