@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 FUZZ_SECONDS ?= 60
 TORCH := torch==2.13.0
 NATIVE := attachd/interposer/interposer.so
-NATIVE_SOURCES := hatch_build.py $(wildcard attachd/interposer/*.[chS] clients/attachctl/_demo/*.c)
+NATIVE_SOURCES := hatch_build.py $(wildcard attachd/*/*.[chS] clients/attachctl/_demo/*.c)
 
 .PHONY: demo test test-rigs test-gpu gauntlet bench fuzz soak install uninstall lint wheel clean
 
@@ -53,7 +53,7 @@ wheel: $(VENV)/installed
 	$(BIN)/hatchling build --target wheel
 
 clean:
-	rm -rf $(VENV) .rigs dist attachd/interposer/*.so clients/attachctl/_demo/*.so
+	rm -rf $(VENV) .rigs dist attachd/*/*.so clients/attachctl/_demo/*.so
 
 # Debian's Python comes without ensurepip unless python3-venv is installed; a system pip can stand in.
 $(BIN)/pip:

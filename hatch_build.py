@@ -28,6 +28,15 @@ LIBRARIES = {
         *FREESTANDING,
         "attachd/interposer/hooks.c",
         "attachd/interposer/entry_x86_64.S",
+        "attachd/interposer/helper.c",
+        "attachd/interposer/helper_x86_64.S",
+    ],
+    "attachd/gpu_time/tracer.so": [
+        "-mcpu=x86_64",
+        "-fvisibility=hidden",
+        "attachd/gpu_time/tracer.c",
+        "-ldl",
+        "-pthread",
     ],
     "clients/attachctl/_demo/simulated_driver.so": [
         "-mcpu=x86_64",

@@ -15,6 +15,7 @@ from attachd.attachment.endings import Ending
 from attachd.attachment.entering import enter
 from attachd.attachment.faults import as_error
 from attachd.attachment.follower import Follower
+from attachd.attachment.hosting import Hosting, resume_hosting
 from attachd.attachment.in_flight import read_in_flight
 from attachd.attachment.pausing import Pauser
 from attachd.attachment.plan import Plan, plan_attach
@@ -58,6 +59,7 @@ class Attachment:
         self._cleanup: Cleanup | None = None
         self._must_end = trio.Event()
         self._pauser: Pauser | None = None
+        self._hosting: Hosting | None = None
         self._membership: Json | None = None
 
     async def run(self, request: Request) -> None:
@@ -80,12 +82,13 @@ class Attachment:
         if self._recorder and rings:
             self._recorder.connect(rings)
         if self._recorder and self.process:
+            self._hosting = await resume_hosting(self.process, journal, self._recorder)
             with suppress(Error, OSError):
                 self._recorder.learn_segments(await read_job(self.pid, Maps.of, self.process))
                 self._membership = await read_job(self.pid, membership, self.pid)
         if self.process is None:
             self.end(endings.JOB_EXITED)
-        elif not (self._recorder and rings and rings.recording):
+        elif not (self._recorder and self._hosting and rings and rings.recording):
             self.end(Ending("the daemon died, and the next could not carry on with the recording", complete=False))
         elif journal.ends_with_client:
             self.end(Ending("the daemon died, and its client with it", complete=False))
@@ -118,6 +121,9 @@ class Attachment:
         self._recorder.connect(rings)
         self._recorder.learn_segments(plan.maps)
         await in_thread(self._recorder.add_hooks, plan.descriptions)
+        if plan.guests:
+            self._hosting = Hosting(self.process, plan.journal, self._replace_journal)
+            plan = await self._hosting.bring_in(plan, self._pauser, self._recorder)
         await in_thread(self._recorder.note, "modules", plan.modules)
         await in_thread(self._recorder.note, "threads", describe_threads(plan.threads))
         rings.start()
@@ -232,8 +238,14 @@ class Attachment:
         target: Json = blank_target(self.pid, self.name) | {"root": self.root, "membership": self._membership}
         target["pause_ms"] = self._pauser and self._pauser.longest_pause_ms
         if self.error and (self.finished or not cleanup or not cleanup.unfinished):
-            return target | {"state": "refused", "error": self.error.as_json()}
-        target |= {"state": "attached", "probes": self.journal.probes if self.journal else {}}
+            stays = cleanup and cleanup.stays
+            return target | {
+                "state": "resident" if stays else "refused",
+                "reason": stays or None,
+                "error": self.error.as_json(),
+            }
+        probes = (self.journal.probes if self.journal else {}) | (self._hosting.describe() if self._hosting else {})
+        target |= {"state": "attached", "probes": probes}
         if recorder and not self.error:
             target |= {"recording": self.id, "events": recorder.events, "dropped": recorder.dropped}
         if self.ending or self.error:

@@ -1,24 +1,20 @@
 """Reasons to refuse a process, found without touching it."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from attachd.patching.journal import TOKEN_PREFIX
 from attachd.process import procfs
 from attachd.process.access import Caller
 from attachd.process.elf import BadElf, Header
 from attachd.process.family import shares_memory_with_parent
 from attachd.process.handle import Process
 from attachd.process.maps import Maps
-from attachd.process.modules import ProcessView
+from attachd.process.modules import INTERPOSER_PATH, ProcessView
 from attachd.process.threads import ThreadFacts, read_thread
 from attachd.protocol.errors import AlreadyAttached, NoSuchProcess, NotAttachable
 from attachd.tracer import seccomp
 from attachd.tracer.pause import NotNow, refusal_to_trace
-
-_OUR_MAPPING = re.compile(rb"/memfd:" + TOKEN_PREFIX.encode() + rb"([0-9a-f]+) \(deleted\)")
 
 
 def open_for(caller: Caller, pid: int) -> Process:
@@ -60,7 +56,7 @@ def viewing(process: Process, caller: Caller | None) -> Iterator[ProcessView]:
 
 def attachments_in(maps: Maps) -> set[str]:
     """The ids of the attachments whose interposer the process holds."""
-    return {found[1].decode() for mapping in maps if (found := _OUR_MAPPING.fullmatch(mapping.path))}
+    return {found[1].decode() for mapping in maps if (found := INTERPOSER_PATH.fullmatch(mapping.path))}
 
 
 def check_enterable(view: ProcessView, threads: list[ThreadFacts], trust_seccomp: bool) -> None:

@@ -7,7 +7,7 @@ from attachd.attachment.leftovers import is_inherited
 from attachd.attachment.removal import Removal
 from attachd.patching.journal import Journal
 from attachd.process import procfs
-from attachd.process.family import forks_of
+from attachd.process.family import forks_of, is_alive
 from attachd.process.handle import Process
 from attachd.protocol.errors import Error, NoSuchProcess, NotAttachable, PermissionDenied
 
@@ -25,6 +25,7 @@ class Cleanup:
         self._must_sweep = True
         self._sweeping = True
         self.done = False
+        self._stays_in_forks: dict[int, tuple[int, str]] = {}  # by PID: its start time, and what it keeps
         self._changed = trio.Event()
         self.job = Removal(job, journal, self._turns) if job else None
         if self.job:
@@ -33,6 +34,14 @@ class Cleanup:
     @property
     def unfinished(self) -> list[Removal]:
         return list(self._unfinished.values())
+
+    @property
+    def stays(self) -> str | None:
+        """The guests that remain after we have gone."""
+        if self.job and self.job.stays and self.job.state == "detached":
+            return self.job.stays
+        living = (pid for pid, (born, _) in self._stays_in_forks.items() if is_alive(pid, born))
+        return next((f"in its fork {pid}, {self._stays_in_forks[pid][1]}" for pid in living), None)
 
     async def run(self) -> None:
         """A process hands on what it holds until it is clean, so forks are looked for at each stage."""
@@ -69,6 +78,8 @@ class Cleanup:
             del self._unfinished[removal.process.pid]
             if removal is not self.job:
                 removal.process.close()
+                if removal.stays:
+                    self._stays_in_forks[removal.process.pid] = (removal.process.start_ticks, removal.stays)
         self._must_sweep = self._sweeping = True
         self._announce()
 

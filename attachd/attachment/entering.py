@@ -22,8 +22,8 @@ ATTACH_SECONDS = 3.0
 class Patience:
     """Waits between tries, until the deadline. Time counts from the first obstacle."""
 
-    def __init__(self, process: Process) -> None:
-        self._process = process
+    def __init__(self, process: Process, longest_wait: float = ATTACH_SECONDS) -> None:
+        self._process, self._longest_wait = process, longest_wait
         self._began: float | None = None
 
     async def wait(self, obstacle: Exception) -> None:
@@ -33,7 +33,7 @@ class Patience:
             raise NoSuchProcess("it exited during the attach") from None
         if elapsed > ATTACH_SECONDS:
             raise NoSafeMoment(f"for {ATTACH_SECONDS:g} s, {obstacle}; try again later") from None
-        await trio.sleep(backoff(elapsed))
+        await trio.sleep(min(backoff(elapsed), self._longest_wait))
 
 
 async def enter(process: Process, pauser: Pauser, prepare: Callable[[], Awaitable[Plan]]) -> tuple[Plan, Rings]:

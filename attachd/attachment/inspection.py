@@ -22,6 +22,8 @@ def inspect(process: Process, caller: Caller, *, attached: bool) -> Json:
             found |= {"threads": len(threads), "libraries": [module.describe() for module in view.modules]}
             if attached:
                 return found
+            if names := ", ".join(dict.fromkeys(guest.file_name for guest in view.guests)):
+                found |= {"state": "resident", "reason": f"an earlier attachment has left {names} loaded"}
             selection = Selection(view, any(thread.shadow_stack for thread in threads))
             selection.add_requested(None, [])
             found["probes"] = {name: _not_yet_active(probe) for name, probe in selection.describe().items()}

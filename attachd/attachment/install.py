@@ -8,9 +8,11 @@ from itertools import groupby
 
 from attachd.attachment.plan import Plan
 from attachd.interposer import layout
+from attachd.interposer.helper import Helper, Span
 from attachd.interposer.image import load_image
 from attachd.interposer.mapping import HOOK_CALLS, SEGMENT_QUERY, map_interposer, planned_calls, set_alive
 from attachd.interposer.rings import Rings
+from attachd.loading.starting import GATE_CALL
 from attachd.protocol.errors import NotAttachable, OutOfResources
 from attachd.tracer.pause import NotNow, Pause
 from attachd.tracer.remote import CallFailed, borrowed
@@ -33,6 +35,7 @@ def install(pause: Pause, plan: Plan) -> Rings | None:
     stacks = Stacks(pause, plan.maps)
     positions, moves = stacks.positions(), {old: new for patch in plan.patches for old, new in patch.moves}
     _check_movable(plan, positions, moves)
+    _check_stub_is_free(pause, plan)
     _check_seccomp(pause, plan)
     pause.seizure.check_wanted()
     try:
@@ -66,11 +69,18 @@ def _check_movable(plan: Plan, positions: list[Position], moves: dict[int, int])
             raise NotNow(f"thread {tid} has yet to leave the stub of a daemon that died")
 
 
+def _check_stub_is_free(pause: Pause, plan: Plan) -> None:
+    if region := plan.journal.helper_region:
+        for tid, registers in pause.threads.items():
+            if Helper(pause.memory, region).is_being_started_by(registers):
+                raise NotNow(f"thread {tid} has yet to return from starting ours")
+
+
 def _check_seccomp(pause: Pause, plan: Plan) -> None:
     pc, sizes_segments = plan.journal.main_region.start, any(patch.name == "shmat" for patch in plan.patches)
     for thread in map(pause.facts, pause.threads):
         policy = pause.policy(thread)
-        for call in HOOK_CALLS:
+        for call in (*HOOK_CALLS, *[GATE_CALL] * bool(plan.guests)):
             policy.require(call, pc)
         if sizes_segments and policy.allows(Call("shmat"), pc):
             policy.require(SEGMENT_QUERY, pc)
@@ -81,7 +91,8 @@ def _map(pause: Pause, plan: Plan) -> Rings | None:
     slack, main = journal.slacks[-1], journal.main_region
     if plan.is_first:
         own_pid, tid_offset = plan.threads[0].own_pid, _find_tid_offset(pause)
-        config = load_image().config(main.span, journal.token, own_pid, tid_offset, plan.errno_location)
+        helper = journal.helper_region.start if journal.helper_region else 0
+        config = load_image().config(main.span, journal.token, own_pid, tid_offset, plan.errno_location, helper)
         contents[layout.CONFIG_OFFSET] = config
     planned = planned_calls(plan.regions, slack.address, plan.keep_descriptor_at or 0)
     with ExitStack() as cleanup:
@@ -100,6 +111,11 @@ def _map(pause: Pause, plan: Plan) -> Rings | None:
 
 def _fill_table(pause: Pause, plan: Plan) -> None:
     start = plan.journal.main_region.start
+    if plan.routes and plan.journal.helper_region:
+        helper, guest = Helper(pause.memory, plan.journal.helper_region), plan.journal.routes[0]
+        helper.put("interposing", Span(guest.guest_start, guest.guest_end))
+        for hook, entry in plan.routes.items():
+            helper.put("routes", entry, hook)
     for _, run in groupby(enumerate(sorted(plan.hooks)), key=lambda pair: pair[1] - pair[0]):
         hooks = [hook for _, hook in run]
         pause.memory.write(

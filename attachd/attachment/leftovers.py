@@ -1,5 +1,6 @@
 """What a process still holds of an attachment, found while it runs."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -7,6 +8,8 @@ from attachd.attachment.checks import viewing
 from attachd.interposer import memfd
 from attachd.interposer.mapping import Region
 from attachd.interposer.open_calls import OpenCall, read_open_calls
+from attachd.loading.delivery import helper_in
+from attachd.loading.unloading import Presence
 from attachd.patching.journal import Journal
 from attachd.patching.x86_64_flow import first_code_address_taken
 from attachd.process import procfs
@@ -15,6 +18,7 @@ from attachd.process.handle import Process
 from attachd.process.maps import Maps
 from attachd.process.memory import Memory
 from attachd.process.modules import ProcessView
+from attachd.protocol.errors import CannotLoad
 from attachd.tracer.slack import Slack, find_slack
 
 
@@ -30,10 +34,12 @@ class Leftovers:
     coroutine_marks: list[bytes]
     # Greenlets copy stacks away and back, so a frame that is overwritten may yet return.
     copies_stacks: bool
+    presence: Presence
 
 
 def survey(process: Process, journal: Journal) -> Leftovers | None:
-    """None if the process is clean."""
+    """None if the process is clean, but for guests that stay."""
+    stage = stage_of_helper(process, journal)  # first, so that the mappings are at least as new
     with viewing(process, None) as view:
         memory, token = view.memory, journal.token
         regions = [region for region in journal.regions if _is_mapped(view.maps, region, token)]
@@ -52,7 +58,16 @@ def survey(process: Process, journal: Journal) -> Leftovers | None:
             {call: call.is_intact(memory) for call in calls},
             _coroutine_marks(view),
             any(b"/_greenlet." in mapping.path for mapping in view.maps),
+            Presence.of(view, journal, stage),
         )
+
+
+def stage_of_helper(process: Process, journal: Journal) -> int:
+    with suppress(CannotLoad, PermissionError):
+        if journal.helper_region:
+            with helper_in(process, journal) as helper:
+                return helper.number("stage")
+    return 0
 
 
 def _is_mapped(maps: Maps, region: Region, token: bytes) -> bool:

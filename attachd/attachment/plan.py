@@ -2,17 +2,22 @@
 
 import os
 import time
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from attachd.attachment.checks import check_enterable, check_kind, viewing
+from attachd.attachment.guest_plan import check_guests, guests_for
 from attachd.attachment.request import Request
 from attachd.attachment.selection import Selection, Site
-from attachd.interposer import layout, limits, memfd
+from attachd.interposer import helper, layout, limits, memfd
+from attachd.interposer.helper import RouteEntry, Span
 from attachd.interposer.image import load_image
-from attachd.interposer.layout import HookFlag
+from attachd.interposer.layout import HookFlag, HookKind
 from attachd.interposer.mapping import Region
 from attachd.interposer.placement import ANYWHERE, Placer
+from attachd.loading.guest import Guest
+from attachd.loading.runtime import Runtime
+from attachd.loading.starting import first_block
 from attachd.patching.island import Island, neighbours
 from attachd.patching.journal import Identity, Journal
 from attachd.patching.patch import Patch, PatchState, Route, file_position
@@ -20,7 +25,7 @@ from attachd.probes.declare import find_driver
 from attachd.process import procfs
 from attachd.process.handle import Process
 from attachd.process.maps import PAGE, Maps
-from attachd.process.modules import ProcessView
+from attachd.process.modules import Module, ProcessView
 from attachd.process.threads import ThreadFacts, read_threads
 from attachd.protocol.errors import InvalidRequest
 from attachd.protocol.framing import Json
@@ -46,6 +51,11 @@ class Plan:
     threads: list[ThreadFacts]
     descriptions: list[HookDescription]
     modules: Json
+    routes: dict[int, RouteEntry]  # by hook
+    # A first plan with guests sets only what loading them takes.
+    guests: tuple[Guest, ...] = ()
+    runtime: Runtime | None = None
+    homes: dict[str, Module] = field(default_factory=dict)
 
     @property
     def is_first(self) -> bool:
@@ -59,14 +69,38 @@ def plan_attach(process: Process, request: Request, ring_bytes: int, journal_pat
         check_enterable(view, threads, request.trust_seccomp)
         if view.is_starting:
             raise NotNow("it has not finished starting")
-        selection = Selection(view, any(thread.shadow_stack for thread in threads))
+        shadow_stack = any(thread.shadow_stack for thread in threads)
+        selection = Selection(view, shadow_stack)
         selection.add_requested(request.probes, request.funcs)
-        selection.require_something()
         placer = Placer.around(view)
         size = layout.region_size(ring_bytes)
         main = Region(placer.place(size, ANYWHERE), size, 0)
         journal = _new_journal(view, request, journal_path, selection.describe())
+        if guests := guests_for(view, request):
+            runtime, homes = check_guests(view, request, guests)
+            (selection := Selection(view, shadow_stack)).add_for_loading(runtime)
+            return replace(_plan_loading(view, journal, selection, threads, placer, main, runtime, guests), homes=homes)
+        selection.require_something()
         return _assemble(view, journal, selection, threads, placer, [main])
+
+
+def _plan_loading(
+    view: ProcessView,
+    journal: Journal,
+    selection: Selection,
+    threads: list[ThreadFacts],
+    placer: Placer,
+    main: Region,
+    runtime: Runtime,
+    guests: tuple[Guest, ...],
+) -> Plan:
+    region = Region(placer.place(helper.REGION_SIZE, ANYWHERE), helper.REGION_SIZE, main.size, helper.GUARD_PAGES)
+    records, before = tuple(guest.record() for guest in guests), tuple(module.name for module in view.modules)
+    journal = replace(journal, guests=records, libraries_before=before)
+    plan = _assemble(view, journal, selection, threads, placer, [main, region])
+    lowest_descriptor = max((plan.keep_descriptor_at or 0) - len(helper.File) * len(guests), 0)
+    block = first_block(journal.token, runtime, guests, lowest_descriptor)
+    return replace(plan, contents=plan.contents | {region.offset: block}, guests=guests, runtime=runtime)
 
 
 def plan_catch_up(process: Process, journal: Journal) -> Plan:
@@ -77,6 +111,7 @@ def plan_catch_up(process: Process, journal: Journal) -> Plan:
         placed = [patch for patch in patches if not patch.retired]
         selection = Selection(view, any(thread.shadow_stack for thread in threads), placed)
         selection.add_requested(journal.probe_names, journal.funcs)
+        selection.add_routes(journal.routes)
         return _assemble(view, replace(journal, patches=patches), selection, threads, Placer.around(view), [])
 
 
@@ -154,6 +189,7 @@ def _assemble(
         threads=threads,
         descriptions=[_describe(hook, site) for hook, site in sites.items() if site.function.probe],
         modules=describe_modules(view),
+        routes={hook: _route_entry(site) for hook, site in sites.items() if site.function.route},
     )
 
 
@@ -182,7 +218,15 @@ def _table_entry(site: Site, entry: int, route: Route) -> bytes:
     config = site.function.config
     if site.place.rebinds:
         config = config._replace(flags=config.flags | HookFlag.REBINDS)
+    if site.function.route:
+        config = config._replace(flags=config.flags | HookFlag.ROUTED)
     return config.pack(route.target, site.place.address, entry)
+
+
+def _route_entry(site: Site) -> RouteEntry:
+    function = site.function
+    assert function.route
+    return RouteEntry(function.route.target, Span(function.module.start, function.module.end))
 
 
 def _patch(maps: Maps, hook: int, site: Site, route: Route) -> Patch:
@@ -201,6 +245,8 @@ def _patch(maps: Maps, hook: int, site: Site, route: Route) -> Patch:
         for_unwinder=site.for_unwinder,
         moves=route.moves,
         bindings=place.bindings,
+        is_gate=site.function.config.kind == HookKind.GATE,
+        is_routed=site.function.route is not None,
     )
 
 

@@ -1,5 +1,6 @@
 """Moves events from the rings into one recording. Its methods block, so they run off trio's thread."""
 
+import json
 import os
 import platform
 import time
@@ -14,6 +15,7 @@ import psutil
 from attachd import __version__
 from attachd.attachment.enrichment import Enricher, join
 from attachd.interposer.clock import Clock, describe_clock
+from attachd.interposer.layout import MAX_HOOKS
 from attachd.interposer.rings import Rings, RingsDamaged
 from attachd.probes.releases import RELEASE
 from attachd.process import procfs
@@ -24,13 +26,16 @@ from attachd.process.threads import ThreadFacts
 from attachd.protocol.errors import CannotWrite
 from attachd.protocol.framing import Json
 from attachd.protocol.text import from_job
+from attachd.recording.chunks import NOTE, ChunkReader
 from attachd.recording.events import Events, HookDescription
 from attachd.recording.reader import Reader
+from attachd.recording.source import Source
 from attachd.recording.writer import Writer
 
 # The job may need this disk for its checkpoints, so the last of it is left alone.
 _RESERVE_BYTES, _RESERVE_SHARE = 1 << 30, 0.05
 _SITES_AT_ONCE = 500
+_EVENTS_AT_ONCE = 1 << 18
 _MAX_COMMAND_CHARACTERS = 65536
 
 
@@ -47,8 +52,11 @@ class Recorder:
         self._writer = writer
         self._clock = Clock()
         self._rings: Rings | None = None
+        self._sources: list[Source] = []
+        self._from_rings = 0  # events and pieces of names
+        self._lost_in_rings = self._lost_elsewhere = self._lost_before = 0
         self._enricher = Enricher()
-        self._name_pieces = self._checked_size = 0
+        self._checked_size = 0
         self.totals: dict[tuple[str, str], tuple[int, int]] = {}  # calls and nanoseconds, by probe and name
 
     @classmethod
@@ -72,12 +80,20 @@ class Recorder:
         last_written_ns = path.stat().st_mtime_ns
         with path.open("rb") as file:
             reader = Reader(file, str(path))
-            events = sum(int(np.count_nonzero(batch["hook"] != RELEASE.id)) for _, batch in reader.batches())
+            events = from_rings = 0
+            for _, batch in reader.batches():
+                events += int(np.count_nonzero(batch["hook"] != RELEASE.id))
+                from_rings += int(np.count_nonzero(batch["hook"] < MAX_HOOKS))
         stream = reader.streams.get(_stream_of(path))
         if stream is None or stream.ended_ns is not None:
             return None
         recorder = cls(path, Writer(path, _stream_of(path), resume_at=reader.whole_bytes))
-        recorder.events, recorder.dropped, recorder._name_pieces = events, stream.dropped, stream.name_pieces
+        recorder.events, recorder.dropped, recorder._from_rings = (
+            events,
+            stream.dropped,
+            from_rings + stream.name_pieces,
+        )
+        recorder._lost_before = recorder._lost_elsewhere = _dropped_outside_rings(path) if stream.dropped else 0
         recorder._enricher.hooks = stream.hooks
         recorder.last_heard_ns = max(stream.started_ns, time.monotonic_ns() - (time.time_ns() - last_written_ns))
         return recorder
@@ -111,12 +127,16 @@ class Recorder:
     def connect(self, rings: Rings) -> None:
         self._rings = rings
 
+    def add_source(self, source: Source) -> None:
+        self._sources.append(source)
+
     def stop(self) -> None:
         if self._rings:
             self._rings.stop()
 
     def drain(self, shortage: Callable[[], str | None]) -> None:
         self._store(self._take(last=False))
+        self._drain_sources()
         if self._writer.size != self._checked_size:  # notes take room too
             self._checked_size = self._writer.size
             self._check_room(shortage)
@@ -131,6 +151,7 @@ class Recorder:
         ]
         self._rings = None
         self._store(unreturned[np.array(keep, bool)])
+        self._drain_sources()
 
     def finish(self, reason: str, complete: bool) -> None:
         with suppress(RecordingFailed):  # without this note the recording reads as incomplete, which it then is
@@ -143,7 +164,7 @@ class Recorder:
 
     def _close(self) -> None:
         self._writer.close()
-        self._rings = None
+        self._rings, self._sources = None, []
 
     def _take(self, *, last: bool) -> Events:
         try:
@@ -153,21 +174,39 @@ class Recorder:
         events, names = self._enricher.take_names(join(batches))
         if names:
             self.note("names", names)
-            self._name_pieces += names["pieces"]
+            self._from_rings += names["pieces"]
         return events
 
     def _store(self, events: Events) -> None:
+        """Those of the rings, whose times are still in ticks."""
         try:
             if len(events):
                 self._clock.convert(events)
-                derived = self._enricher.derive(events)
-                self._writer.events(join([events, *derived]) if derived else events)
-                self._add_to_totals(events)
-                self.events += len(events)
-        except OSError as error:
-            raise _write_failure(error) from None
+                self._write(events)
+                self._from_rings += len(events)
         finally:
             self._count_drops()
+
+    def _drain_sources(self) -> None:
+        for source in self._sources:
+            events, notes = source.drain()
+            self.add_hooks(source.descriptions)
+            for kind, content in notes:
+                self.note(kind, content)
+            for first in range(0, len(events), _EVENTS_AT_ONCE):
+                self._write(events[first : first + _EVENTS_AT_ONCE])
+        if self._sources:
+            self._lost_elsewhere = self._lost_before + sum(source.dropped for source in self._sources)
+            self._count_drops()
+
+    def _write(self, events: Events) -> None:
+        derived = self._enricher.derive(events)
+        try:
+            self._writer.events(join([events, *derived]) if derived else events)
+        except OSError as error:
+            raise _write_failure(error) from None
+        self._add_to_totals(events)
+        self.events += len(events)
 
     def _add_to_totals(self, events: Events) -> None:
         counts, times = np.bincount(events["hook"]), np.bincount(events["hook"], events["duration"].astype(float))
@@ -179,12 +218,14 @@ class Recorder:
 
     def _count_drops(self) -> None:
         try:
-            dropped = self._rings.attempted() - self.events - self._name_pieces if self._rings else 0
+            if self._rings:
+                self._lost_in_rings = self._rings.attempted() - self._from_rings
         except RingsDamaged:
             raise _damage() from None
-        if dropped > self.dropped:
+        if (dropped := self._lost_in_rings + self._lost_elsewhere) > self.dropped:
             self.dropped = dropped
-            self.note("dropped", {"monotonic_ns": time.monotonic_ns(), "total": dropped})
+            counts = {"total": dropped, "outside_rings": self._lost_elsewhere}
+            self.note("dropped", {"monotonic_ns": time.monotonic_ns(), **counts})
 
     def _check_room(self, shortage: Callable[[], str | None]) -> None:
         if reason := shortage():
@@ -221,6 +262,12 @@ def describe_start(process: Process, recording: str, owner: int) -> Json:
 
 def describe_threads(threads: list[ThreadFacts]) -> Json:
     return {"threads": [{"thread": each.own_tid, "host_thread": each.tid, "name": each.name} for each in threads]}
+
+
+def _dropped_outside_rings(path: Path) -> int:
+    with path.open("rb") as file:
+        notes = (json.loads(bytes(chunk.payload)) for chunk in ChunkReader(file, str(path)) if chunk.kind == NOTE)
+        return max(int(note.get("outside_rings", 0)) for note in notes)
 
 
 def _stream_of(path: Path) -> int:

@@ -42,12 +42,9 @@ async def reopen_rings(process: Process, journal: Journal) -> Rings | None:
 
 
 def _reopen_rings(process: Process, journal: Journal) -> Rings | None:
-    directory = process.live_dir()
-    for number in memfd.our_descriptors(directory, journal.token):
-        fd = memfd.take(process, directory, number, journal.token)
-        try:
-            if memfd.is_sealed(fd, journal.main_region.size):
-                return Rings(fd, journal.token, journal.main_region.size)
-        finally:
-            os.close(fd)
-    return None
+    if (fd := memfd.reopen(process, journal.token, journal.main_region.size)) is None:
+        return None
+    try:
+        return Rings(fd, journal.token, journal.main_region.size)
+    finally:
+        os.close(fd)

@@ -77,7 +77,7 @@ class Registry:
                 if journal.process.boot_id != procfs.boot_id():
                     journal.discard()
                     continue
-                if journal.layout_version != LAYOUT_VERSION:
+                if journal.layout_version > LAYOUT_VERSION:
                     raise BadJournal(f"{path} is from a newer attachd; detach with that version")
             except BadJournal as error:
                 log.error("%s", error)

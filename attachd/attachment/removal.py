@@ -1,16 +1,20 @@
 """Takes an attachment out of one process: unpatch at once, unmap when no thread needs our code."""
 
+from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from typing import Literal
 
 import trio
 
 from attachd.attachment.blocking import backoff, in_thread, read_job
 from attachd.attachment.faults import as_error
-from attachd.attachment.leftovers import Blocker, Leftovers, still_waiting, survey
+from attachd.attachment.leftovers import Blocker, Leftovers, stage_of_helper, still_waiting, survey
 from attachd.attachment.pausing import CHANGED, Pauser
+from attachd.interposer.helper import Helper, Stage
 from attachd.interposer.mapping import set_alive, unmap_interposer
 from attachd.interposer.open_calls import OpenCall, may_return, read_open_calls
+from attachd.loading.unloading import HelperBusy, Unloading
 from attachd.patching.journal import Journal
 from attachd.patching.patch import PatchState
 from attachd.process.handle import Process
@@ -24,6 +28,7 @@ from attachd.tracer.worker import is_seized
 # How long a detach waits before it answers `draining`: to unpatch, and then for calls to return.
 UNPATCH_SECONDS = 3.0
 RETURN_SECONDS = 0.25
+UNLOAD_SECONDS = 3.0
 _MAX_POLL_SECONDS = 0.2
 _MIN_SECONDS_BETWEEN_LOOKS = 2.0
 
@@ -46,6 +51,9 @@ class Removal:
         self.state: Literal["draining", "resident", "detached", "exited"] = "draining"
         self.reason: str | None = None
         self.error: Error | None = None  # why it is still patched
+        self.stays: str | None = None  # once detached: the guests that the job keeps, and why
+        self._unloading = Unloading(journal)
+        self._awaits_helper = False
         self.unreturned: dict[OpenCall, bool] = {}
         self.answered = trio.Event()
         self._journal = journal
@@ -79,7 +87,7 @@ class Removal:
 
     async def _try(self) -> None:
         self._wait = trio.CancelScope()
-        blockers: dict[OpenCall, Blocker] = {}
+        is_unchanged: Callable[[], bool] | None = None
         try:
             async with self._turns:
                 # Clean is what a survey says: a stub that a dead daemon left may act between survey and pause.
@@ -89,7 +97,11 @@ class Removal:
         except (_MustStay, SeccompRefused, NotAttachable, CallFailed) as obstacle:
             self.state, self.reason = "resident", str(obstacle)
         except _CallsOpen as open_calls:
-            self.state, self.reason, blockers = "draining", str(open_calls), open_calls.blockers
+            self.state, self.reason = "draining", str(open_calls)
+            is_unchanged = partial(still_waiting, self.process, self._journal, open_calls.blockers)
+        except HelperBusy as busy:
+            self.state, self.reason, self._awaits_helper = "draining", str(busy), True
+            is_unchanged = partial(self._is_helper_still, busy)
         except (NotNow, Error, OSError) as obstacle:
             self.state, self.reason = "draining", str(obstacle)
             self.error = obstacle if isinstance(obstacle, Error) else NoSafeMoment(self.reason)
@@ -98,14 +110,23 @@ class Removal:
         if self._unpatched_at is not None:
             self.error = None
         with self._wait:
-            await self._wait_for_a_change(blockers)
+            await self._wait_for_a_change(is_unchanged)
 
-    async def _wait_for_a_change(self, blockers: dict[OpenCall, Blocker]) -> None:
+    def _is_helper_still(self, busy: HelperBusy) -> bool:
+        """Stages that pass by themselves are not worth a pause."""
+        stage = stage_of_helper(self.process, self._journal)
+        if stage != busy.stage and stage in (Stage.AWAITING_FILES, Stage.LEFT):
+            return False
+        if stage != busy.stage:
+            self.reason = busy.reason_at(stage)
+        return self.process.is_running_thread(busy.thread)
+
+    async def _wait_for_a_change(self, is_unchanged: Callable[[], bool] | None) -> None:
         if self.state == "resident":
             self.answered.set()
             await trio.sleep_forever()
         elapsed = self._answer_if_due()
-        if not blockers:
+        if not is_unchanged:
             # A try that was turned away before it stopped anything cost the job nothing.
             stopped = self.pauser.pauses != self._pauses_seen
             self._pauses_seen = self.pauser.pauses
@@ -113,7 +134,7 @@ class Removal:
             return
         # A longjmp shows only in a pause, so look now and then even if nothing seems to change.
         with trio.move_on_after(max(elapsed, _MIN_SECONDS_BETWEEN_LOOKS)), suppress(Error, OSError):
-            while await read_job(self.process.pid, still_waiting, self.process, self._journal, blockers):
+            while await read_job(self.process.pid, is_unchanged):
                 await trio.sleep(min(backoff(self._answer_if_due()), _MAX_POLL_SECONDS))
 
     def _answer_if_due(self) -> float:
@@ -121,7 +142,7 @@ class Removal:
         if self._unpatched_at is None:
             due = self._began + UNPATCH_SECONDS
         else:
-            due = max(self._began, self._unpatched_at) + RETURN_SECONDS
+            due = max(self._began, self._unpatched_at) + (UNLOAD_SECONDS if self._awaits_helper else RETURN_SECONDS)
         if trio.current_time() >= due:
             self.answered.set()
         return elapsed
@@ -136,6 +157,7 @@ class Removal:
             raise NotNow("its threads keep changing") from None
         if leftovers:
             self.unreturned = leftovers.unreturned
+            self._unloading.remember(leftovers.presence)
             if leftovers.slack not in self._journal.slacks:
                 self._journal.slacks += (leftovers.slack,)
                 await in_thread(self._journal.save)
@@ -165,7 +187,24 @@ class Removal:
         positions = stacks.move(stacks.positions(), {new: old for patch in restored for old, new in patch.moves})
         spans = [part.span for part in regions] + [stub.span for stub in stubs]
         inside = {tid for tid, pc, _ in positions if any(pc in span for span in spans)}
+        helper = (
+            Helper(memory, journal.helper_region)
+            if journal.helper_region in regions and journal.helper_region
+            else None
+        )
+        on_our_stacks = {tid for tid, thread in pause.threads.items() if helper and helper.is_used_by(thread)}
+        inside -= on_our_stacks
         self._may_be_in_hook = inside if self._may_be_in_hook is None else inside & self._may_be_in_hook
+        if helper:
+            helper.close_routes()
+            helper.set("gate_closed", False)
+        if helper and on_our_stacks:
+            self._check_no_routed_calls(pause, stacks, leftovers)
+            self._unloading.advance(pause, stacks, helper, max(on_our_stacks), leftovers.presence.stage)
+        if journal.guests:
+            self.stays = self._unloading.what_stays(
+                stacks.fresh_maps(), is_fork=self.process.pid != journal.process.pid
+            )
         if journal.main_region in regions:
             self._check_not_overwritten(pause, stacks)
             self._check_no_open_calls(pause, stacks, leftovers)
@@ -194,7 +233,15 @@ class Removal:
                     "which now only passes calls on; detach again once that patch has gone"
                 )
 
-    def _check_no_open_calls(self, pause: Pause, stacks: Stacks, leftovers: Leftovers) -> None:
+    def _check_no_routed_calls(self, pause: Pause, stacks: Stacks, leftovers: Leftovers) -> None:
+        if routed := {patch.hook for patch in self._journal.patches if patch.is_routed}:
+            self._check_no_open_calls(pause, stacks, leftovers, only=routed)
+            if self._may_be_in_hook:
+                raise NotNow(f"thread {min(self._may_be_in_hook)} is in our code, or a signal handler may return there")
+
+    def _check_no_open_calls(
+        self, pause: Pause, stacks: Stacks, leftovers: Leftovers, only: set[int] | None = None
+    ) -> None:
         def on_coroutine(stack: bytes) -> bool:
             return any(mark in stack for mark in leftovers.coroutine_marks)
 
@@ -204,7 +251,7 @@ class Removal:
         }
         owners = {registers.thread_pointer: (tid, registers.sp) for tid, registers in pause.threads.items()}
         blockers = {}
-        for call in filter(self.unreturned.get, self.unreturned):
+        for call in (call for call, live in self.unreturned.items() if live and (not only or call.hook in only)):
             tid, sp = owners.get(call.thread_pointer, (None, 0))
             blockers[call] = Blocker(call.is_intact(pause.memory), tid if sp <= call.frame else None)
         if blockers:

@@ -3,6 +3,8 @@
 import time
 from dataclasses import dataclass
 
+from attachd.loading.guest import Guest
+from attachd.loading.library import Library
 from attachd.patching.journal import Journal
 from attachd.process.access import Caller
 
@@ -15,6 +17,9 @@ class Request:
     seconds: float | None = None
     trust_seccomp: bool = False
     ends_with_client: bool = False
+    guests: tuple[Guest, ...] = ()
+    gpu_time: bool = False
+    cupti: Library | None = None  # for a job that has none
     # In a tree: the PID that was asked for, and when all its members end, on CLOCK_MONOTONIC.
     root: int | None = None
     tree_ends_at: float | None = None

@@ -1,10 +1,13 @@
 """Which of a job's functions to hook, and how, for the probes and functions that were asked for."""
 
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 
 from attachd import probes
 from attachd.interposer.layout import HookConfig, HookFlag, HookKind
+from attachd.loading.runtime import Runtime
 from attachd.patching import got, inline
+from attachd.patching.journal import RouteRecord
 from attachd.patching.patch import Patch, PatchState, Place
 from attachd.probes import func
 from attachd.probes.declare import Hook, Probe
@@ -14,6 +17,8 @@ from attachd.protocol import FUNC_STACK_BYTES
 from attachd.protocol.errors import CannotHook, NothingToProbe, UnknownSymbol
 from attachd.protocol.framing import Json
 from attachd.recording.events import Failure
+
+ROUTES = "interpose"
 
 _UNWINDER_QUESTIONS = {"_dl_find_object": HookKind.FIND_OBJECT, "dl_iterate_phdr": HookKind.ITERATE_PHDR}
 _MEMORY_SHARING_FORKS = dict.fromkeys(("vfork", "clone"), HookKind.MARK_VFORK)
@@ -27,6 +32,12 @@ class Function:
     config: HookConfig
     probe: str | None = None  # None: it supports the other hooks, and records nothing
     failure: Failure = "never"
+    route: RouteRecord | None = None
+
+    @property
+    def is_unknown(self) -> bool:
+        """No probe declares it, so all that we know of it is its machine code."""
+        return self.probe == func.NAME or self.config.kind == HookKind.ROUTE
 
 
 @dataclass(frozen=True)
@@ -39,7 +50,7 @@ class Site:
 
     @property
     def for_unwinder(self) -> bool:
-        return self.function.config.kind in _UNWINDER_QUESTIONS.values()
+        return self.function.config.kind in (*_UNWINDER_QUESTIONS.values(), HookKind.FORK)
 
 
 @dataclass
@@ -87,6 +98,37 @@ class Selection:
             self._add_func(request, self._probes.setdefault(func.NAME, _ProbeStatus()))
         if self._strict:
             self._add_support(_UNWINDER_QUESTIONS | (_MEMORY_SHARING_FORKS if funcs else {}))
+
+    def add_for_loading(self, runtime: Runtime) -> None:
+        self._add_support(_UNWINDER_QUESTIONS | _MEMORY_SHARING_FORKS)
+        self._add_supporting(*runtime.fork, HookKind.FORK)
+        for gate in runtime.gates:
+            with suppress(CannotHook):  # a busy thread may still be caught between calls
+                self._add_supporting(*gate, HookKind.GATE)
+
+    def add_routes(self, routes: tuple[RouteRecord, ...]) -> None:
+        """After the probes, since a function that one of them hooks keeps that hook."""
+        routed: set[int] = set()
+        for route in routes:
+            status = self._probes.setdefault(ROUTES, _ProbeStatus())
+            module = self._view.module_at(route.home)
+            if not module or not (symbol := module.exported(route.symbol)) or symbol.address in routed:
+                continue  # of several names for one function, the first has the route
+            routed.add(symbol.address)
+            if symbol.address in self._seen:
+                for address, site in self._sites.items():
+                    if site.function.symbol.address == symbol.address:
+                        self._sites[address] = replace(site, function=replace(site.function, route=route))
+                status.hooks.append(self._seen[symbol.address])
+            elif (placed := self._placed.get(symbol.address)) and not placed.is_routed:
+                status.hooks.append(_Status(route.symbol, module.name, reason="attachd itself answers it"))
+            else:
+                config = HookConfig(HookKind.ROUTE, HookFlag.PROBE_STACK, FUNC_STACK_BYTES)
+                status.hooks.append(self._add(Function(module, symbol, Hook(route.symbol), config, route=route)))
+
+    def require_routes(self) -> None:
+        if (routes := self.describe().get(ROUTES)) and not routes["active"]:
+            raise CannotHook(f"none of the library's functions can be routed ({routes['reason']}); interpose on others")
 
     def require_something(self) -> None:
         described = self.describe()
@@ -147,11 +189,14 @@ class Selection:
         for module in self._view.modules:
             for name, kind in kinds.items():
                 if (module.is_libc or module.is_loader) and (symbol := module.find(name)):
-                    try:
-                        entry = inline.find_entry(self._view, symbol, shadow_stack=self._shadow_stack)
-                    except CannotHook as refusal:
-                        raise CannotHook(f"every hook relies on one on {name}, but {refusal}") from None
-                    self._add_site(Function(module, symbol, Hook(name), HookConfig(kind)), entry)
+                    self._add_supporting(module, name, symbol, kind)
+
+    def _add_supporting(self, module: Module, name: str, symbol: Symbol, kind: HookKind) -> None:
+        try:
+            entry = inline.find_entry(self._view, symbol, shadow_stack=self._shadow_stack)
+        except CannotHook as refusal:
+            raise CannotHook(f"every hook relies on one on {name}, but {refusal}") from None
+        self._add_site(Function(module, symbol, Hook(name), HookConfig(kind)), entry)
 
     def _add(self, function: Function) -> _Status:
         status = self._seen[function.symbol.address] = _Status(function.hook.name, function.module.name)
@@ -165,7 +210,7 @@ class Selection:
 
     def _choose_patcher(self, function: Function) -> tuple[str, str | None]:
         """Inline first, since it sees every caller. Returns the patcher, and what it leaves out."""
-        view, symbol, is_func = self._view, function.symbol, function.probe == func.NAME
+        view, symbol, is_func = self._view, function.symbol, function.is_unknown
         if patch := self._placed.get(symbol.address):
             self._check_still_ours([patch])
             return inline.NAME, None
@@ -197,7 +242,7 @@ class Selection:
         skipped = f"; not those of {', '.join(importers.skipped)}, which may keep its address" * bool(importers.skipped)
         if not importers.slots and not taken:
             raise CannotHook(f"{why}, and no GOT slot that we can take leads to it")
-        for slot in importers.slots if function.probe == func.NAME else ():
+        for slot in importers.slots if function.is_unknown else ():
             if not slot.rebinds:  # what a slot leads to may be a wrapper, or another version
                 func.check_code(self._view, Symbol(slot.target, 0, STT_FUNC))
         for slot in importers.slots:
@@ -211,6 +256,9 @@ class Selection:
     def _add_site(self, function: Function, place: Place) -> None:
         holder = self._view.module_at(place.address) or function.module
         key = f"{function.hook.symbol} at {holder.path}+{place.address - holder.start:#x}"
+        key += " (gate)" * (
+            function.config.kind == HookKind.GATE
+        )  # a thread may still be in it when another hook comes
         self._sites.setdefault(place.address, Site(key, function, place))
 
 

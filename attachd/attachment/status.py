@@ -25,6 +25,8 @@ def describe_cleanup(cleanup: Cleanup, *, finished: bool, failure: Error | None)
     described: Json = {"state": job.state if job else "exited", "pause_ms": job and job.pauser.longest_pause_ms}
     if described["state"] == "detached" and not finished:
         described |= {"state": "draining", "reason": "its forks are being looked for"}
+    elif described["state"] == "detached" and (stays := cleanup.stays):
+        described |= {"state": "resident", "reason": stays}
     for removal in [each for each in cleanup.unfinished if each.state in ("draining", "resident")][:1]:
         if removal is job or described["state"] != "exited":
             described["state"] = removal.state

@@ -2,19 +2,12 @@
 #include "events.h"
 #include "region.h"
 #include "unwind.h"
+#include "waiting.h"
 
 #define STEP_ASIDE (-1)
 #define OPEN_CALL_PROBES 16
 
 extern const char hook_return[] __attribute__((visibility("hidden")));
-
-/* Read afresh for every call, because the C library gives a dead thread's block to the next. */
-static inline uint32_t this_thread(void)
-{
-    if (CONFIG->tid_offset)
-        return *(const volatile uint32_t *)(thread_pointer() + CONFIG->tid_offset);
-    return (uint32_t)system_call(SYS_GETTID, 0, 0, 0, 0);
-}
 
 /* A vfork child shares all memory, its thread block too, so only the kernel can tell it from the job. */
 static inline bool in_vfork_child(const struct hook *hook, uint32_t thread)
@@ -69,7 +62,7 @@ __attribute__((always_inline)) static inline bool open_call(struct frame *frame,
         call->site = frame->site;
         call->thread = thread;
         call->hook = frame->hook;
-        frame->open = (uint32_t)(call - PRIVATE->open_calls) + 1;
+        frame->open = (uint16_t)(call - PRIVATE->open_calls) + 1;
         call->start = frame->start = ticks();
         return true;
     }
@@ -82,7 +75,7 @@ static inline void close_call(struct frame *frame)
         return;
     struct open_call *call = &PRIVATE->open_calls[frame->open - 1];
     if (call->frame == (uint64_t)frame && call->start == frame->start) {
-        if (HOOKS[frame->hook].kind == RECORD)
+        if (HOOKS[frame->hook].kind == RECORD || frame->only_routed)
             note_of(call->thread)->nesting = call->outer;
         call->start = 0;
         STORE(call->frame, 0);
@@ -103,7 +96,22 @@ static inline bool is_internal_call(const struct hook *hook, struct frame *frame
     return hook->library_start && HOOKS[outer->hook].library_start == hook->library_start;
 }
 
-static inline long begin_recorded_call(const struct hook *hook, struct frame *frame)
+/* Each level of a recursion would cost another frame, on a stack that was sized without us. */
+__attribute__((always_inline)) static inline long open_nested_call(const struct hook *hook, struct frame *frame,
+                                                                   uint32_t thread)
+{
+    long stack_bytes = stack_bytes_to_forward(hook, frame);
+    struct nesting outer = note_of(thread)->nesting;
+    if (outer.thread != thread || outer.frame <= (uint64_t)frame)
+        outer.depth = 0;
+    if (stack_bytes == STEP_ASIDE || outer.depth >= MAX_NESTING || !open_call(frame, thread))
+        return STEP_ASIDE;
+    PRIVATE->open_calls[frame->open - 1].outer = outer;
+    note_of(thread)->nesting = (struct nesting){(uint64_t)frame, thread, outer.depth + 1};
+    return stack_bytes;
+}
+
+__attribute__((always_inline)) static inline long begin_recorded_call(const struct hook *hook, struct frame *frame)
 {
     if (hook->flags & (FORGETS_NAMES | FORGETS_SIZES)) /* also when the library calls itself */
         forget_handles(hook);
@@ -114,17 +122,34 @@ static inline long begin_recorded_call(const struct hook *hook, struct frame *fr
         return STEP_ASIDE;
     if (hook->early || hook->query)
         frame->early = early_value(hook, frame);
-    long stack_bytes = stack_bytes_to_forward(hook, frame);
-    /* Each level of a recursion would cost another frame, on a stack that was sized without us. */
-    struct nesting outer = note_of(thread)->nesting;
-    if (outer.thread != thread || outer.frame <= (uint64_t)frame)
-        outer.depth = 0;
-    if (stack_bytes == STEP_ASIDE || outer.depth >= MAX_NESTING || !open_call(frame, thread)) {
+    long stack_bytes = open_nested_call(hook, frame, thread);
+    if (stack_bytes == STEP_ASIDE)
         record_without_result(thread, frame->hook, ticks(), frame->site, UNTIMED, frame);
-        return STEP_ASIDE;
+    return stack_bytes;
+}
+
+/* The guest's own calls go to the real function, and so do those within the library that defines it. */
+__attribute__((noinline)) static long begin_routed_call(const struct hook *hook, struct frame *frame)
+{
+    const struct route *route = &HELPER->routes[frame->hook];
+    uint64_t caller = frame->link.return_address;
+    if (caller == (uint64_t)hook_return) { /* a jump, as the last act of the function that the outer hook called */
+        const struct frame *outer = (const struct frame *)(frame->link.caller_rbp - FRAME_SIZE);
+        caller = contains(&HELPER->interposing, outer->target) ? outer->target : HOOKS[outer->hook].slot;
     }
-    PRIVATE->open_calls[frame->open - 1].outer = outer;
-    note_of(thread)->nesting = (struct nesting){(uint64_t)frame, thread, outer.depth + 1};
+    if (contains(&HELPER->interposing, caller))
+        return STEP_ASIDE;
+    long stack_bytes = hook->kind == RECORD ? begin_recorded_call(hook, frame) : STEP_ASIDE;
+    uint64_t target = LOAD(route->target);
+    if (!target || contains(&route->home, caller))
+        return stack_bytes;
+    if (stack_bytes == STEP_ASIDE) {
+        frame->site = caller;
+        frame->only_routed = true;
+        stack_bytes = open_nested_call(hook, frame, this_thread());
+    }
+    if (stack_bytes != STEP_ASIDE) /* without a frame, nothing would keep the guest loaded during the call */
+        frame->target = target;
     return stack_bytes;
 }
 
@@ -139,6 +164,14 @@ __attribute__((noinline)) static long begin_support_call(const struct hook *hook
         frame->site = frame->link.return_address;
         open_call(frame, 0); /* if the table is full, the call that is being unwound keeps us mapped */
         return 0;
+    } else if (hook->kind == GATE) {
+        pass_gate(frame->link.return_address);
+    } else if (hook->kind == FORK) {
+        begin_fork(this_thread());
+        frame->site = frame->link.return_address;
+        if (open_call(frame, this_thread()))
+            return 0;
+        end_fork();
     }
     return STEP_ASIDE;
 }
@@ -148,12 +181,16 @@ long call_begins(struct frame *frame)
     const struct hook *hook = &HOOKS[frame->hook];
     uint64_t bound = hook->flags & REBINDS ? LOAD(PRIVATE->bound[frame->hook]) : 0;
     frame->target = bound ? bound : hook->target;
+    if (hook->flags & ROUTED)
+        return begin_routed_call(hook, frame);
     return hook->kind == RECORD ? begin_recorded_call(hook, frame) : begin_support_call(hook, frame);
 }
 
 __attribute__((noinline)) static void end_support_call(const struct frame *frame, int64_t *result)
 {
-    if ((int)*result == 0)
+    if (HOOKS[frame->hook].kind == FORK)
+        end_fork();
+    else if (HOOKS[frame->hook].kind == ITERATE_PHDR && (int)*result == 0)
         *result = show_our_object(frame);
 }
 
@@ -173,7 +210,7 @@ void call_ends(struct frame *frame, int64_t *result)
     const struct hook *hook = &HOOKS[frame->hook];
     if (hook->kind != RECORD)
         end_support_call(frame, result);
-    else if (ALIVE) /* the call may have been a fork */
+    else if (ALIVE && !frame->only_routed) /* the call may have been a fork */
         record_call(this_thread(), frame, hook->flags & RESULT_IS_INT ? (int32_t)*result : *result, end);
     if (hook->flags & REBINDS && ALIVE)
         rebind(hook, frame);

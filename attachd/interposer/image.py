@@ -9,17 +9,20 @@ from attachd.process.elf import PT_GNU_EH_FRAME, PT_LOAD, LoadedElf
 from attachd.protocol.errors import InternalError
 
 LIBRARY = Path(__file__).with_name("interposer.so")
+_ENTRIES = (b"hook_entry", b"helper_entry", b"let_forks_go")
 
 
 class Image(NamedTuple):
     code: bytes
     entry: int
+    helper_entry: int
+    let_forks_go: int
     eh_frame_header: int
 
-    def config(self, region: range, token: bytes, pid: int, tid_offset: int, errno_location: int) -> bytes:
+    def config(self, region: range, token: bytes, pid: int, tid_offset: int, errno_location: int, helper: int) -> bytes:
         link_map = (region.start, region.start + layout.CONFIG_OFFSET, 0, 0, 0)  # its name is the token
         addresses = (self.eh_frame_header, len(self.code), layout.ring_events(len(region)), errno_location, *link_map)
-        return layout.CONFIG.pack(token, pid, tid_offset, *addresses)
+        return layout.CONFIG.pack(token, pid, tid_offset, *addresses, helper)
 
 
 @cache
@@ -32,7 +35,8 @@ def load_image() -> Image:
     code = bytearray(linked.end)
     for segment in linked.of_type(PT_LOAD):
         code[segment.address : segment.address + segment.file_size] = file[segment.offset :][: segment.file_size]
-    entry = LoadedElf(lambda address, size: bytes(code[address : address + size]), 0).exported(b"hook_entry")
-    if entry is None or len(code) > layout.CONFIG_OFFSET:
+    laid_out = LoadedElf(lambda address, size: bytes(code[address : address + size]), 0)
+    entries = [symbol.address for name in _ENTRIES if (symbol := laid_out.exported(name))]
+    if len(entries) < len(_ENTRIES) or len(code) > layout.CONFIG_OFFSET:
         raise InternalError(f"{LIBRARY} does not belong to this version; reinstall attachd")
-    return Image(bytes(code), entry.address, linked.of_type(PT_GNU_EH_FRAME)[0].address)
+    return Image._make((bytes(code), *entries, linked.of_type(PT_GNU_EH_FRAME)[0].address))

@@ -12,7 +12,8 @@
  */
 #pragma once
 
-#define LAYOUT_VERSION 1
+/* A daemon adopts the interposers of earlier ones, so a new version only adds to the last. */
+#define LAYOUT_VERSION 2
 
 #define CONFIG_OFFSET 0x8000
 #define HOOKS_OFFSET 0x8100
@@ -39,7 +40,7 @@
 #ifndef __ASSEMBLER__
 #include <stdint.h>
 
-enum hook_kind { RECORD, FIND_OBJECT, ITERATE_PHDR, MARK_VFORK };
+enum hook_kind { RECORD, FIND_OBJECT, ITERATE_PHDR, MARK_VFORK, ROUTE, GATE, FORK };
 
 enum hook_flag {
     RESULT_IS_INT = 1, /* only eax is defined */
@@ -48,6 +49,7 @@ enum hook_flag {
     REBINDS = 8,       /* the first call goes through the loader, which then overwrites our GOT slot */
     FORGETS_NAMES = 16, /* after this call, a kernel's handle may mean another kernel */
     FORGETS_SIZES = 32, /* likewise a datatype's */
+    ROUTED = 64,        /* calls go to a guest library, by the helper's table of routes */
 };
 
 enum capture_op {
@@ -97,6 +99,7 @@ struct config {
     uint64_t ring_events;    /* in each ring; a power of two */
     uint64_t errno_location; /* the C library's function, or 0 */
     uint64_t link_map[5]; /* the public part of a struct link_map, for whoever asks _dl_find_object */
+    uint64_t helper;      /* the region that helper.h describes, or 0 */
 };
 
 /* A hook's stack frame. It ends where rbp points. */
@@ -107,7 +110,8 @@ struct frame {
     uint64_t early;
     uint64_t start;
     uint32_t hook;
-    uint32_t open; /* its place among the open calls, plus one */
+    uint16_t open; /* its place among the open calls, plus one */
+    uint16_t only_routed;
     struct frame_link { uint64_t caller_rbp, return_address; } link;
     uint64_t stack_arguments[];
 };

@@ -8,7 +8,7 @@ import numpy as np
 
 from attachd.recording.events import EVENT
 
-LAYOUT_VERSION = 1
+LAYOUT_VERSION = 2
 
 CONFIG_OFFSET = 0x8000
 HOOKS_OFFSET = 0x8100
@@ -35,6 +35,9 @@ class HookKind(IntEnum):
     FIND_OBJECT = 1
     ITERATE_PHDR = 2
     MARK_VFORK = 3
+    ROUTE = 4
+    GATE = 5
+    FORK = 6
 
 
 class HookFlag(IntFlag):
@@ -44,6 +47,7 @@ class HookFlag(IntFlag):
     REBINDS = 8
     FORGETS_NAMES = 16
     FORGETS_SIZES = 32
+    ROUTED = 64
 
 
 class CaptureOp(IntEnum):
@@ -98,7 +102,7 @@ def unpack_captures(hook: bytes) -> list[Capture]:
 
 CAPTURE = struct.Struct("<6BH")
 HOOK = struct.Struct(f"<7QH5Bx{MAX_CAPTURES * CAPTURE.size}s")
-CONFIG = struct.Struct("<32sII4Q5Q")
+CONFIG = struct.Struct("<32sII4Q5QQ")
 # Of struct frame: the argument registers, early, start, hook, and the return address.
 FRAME = struct.Struct("<6Q40xQQI4x8xQ")
 

@@ -23,11 +23,12 @@ SEGMENT_QUERY = Call("shmctl", (0, 2))
 
 @dataclass(frozen=True)
 class Region:
-    """A part of the memfd in the job: the main region, at offset 0, or an island of trampolines."""
+    """A part of the memfd in the job: the main region, at offset 0, an island of trampolines, or the helper's."""
 
     start: int
     size: int
     offset: int
+    guard_pages: tuple[int, ...] = ()  # only the helper's has any, and only that is writable
 
     @property
     def span(self) -> range:
@@ -44,7 +45,9 @@ class Region:
 
     def map_calls(self, fd: int) -> Iterator[Call]:
         if self.offset:
-            yield Call("mmap", (self.start, self.size, _RX, mmap.MAP_PRIVATE | _MAP_FIXED_NOREPLACE, fd, self.offset))
+            rights, flags = _RW if self.guard_pages else _RX, mmap.MAP_PRIVATE | _MAP_FIXED_NOREPLACE
+            yield Call("mmap", (self.start, self.size, rights, flags, fd, self.offset))
+            yield from (Call("mprotect", (self.start + page, PAGE, 0)) for page in self.guard_pages)
             return
         # First the whole, where nothing else is; only then is it safe to replace parts.
         yield Call("mmap", (self.start, self.size, _RW, mmap.MAP_SHARED | _MAP_FIXED_NOREPLACE, fd, 0))
@@ -104,7 +107,7 @@ def unmap_interposer(
     pause: Pause, thread: BorrowedThread, token: bytes, regions: list[Region], descriptors: list[int]
 ) -> None:
     for number in descriptors:
-        if memfd.is_ours(pause.process.thread_dir(thread.tid), number, token):
+        if memfd.is_of_attachment(pause.process.thread_dir(thread.tid), number, token):
             thread.call(Call("close", (number,)))
     for region in reversed(regions):  # the main region last: it is how a later daemon finds the rest
         thread.call(region.unmap_call())

@@ -30,11 +30,25 @@ def path_of(token: bytes) -> bytes:
     return b"/memfd:" + token + b" (deleted)"
 
 
-def is_ours(directory: str, number: int, token: bytes) -> bool:
+def guest_prefix(token: bytes) -> bytes:
+    """How the paths of an attachment's guest libraries, and of their other files, begin."""
+    return b"/memfd:" + token + b":"
+
+
+def is_ours(directory: str, number: int, name: bytes) -> bool:
+    return _path_behind(directory, number) == path_of(name)
+
+
+def is_of_attachment(directory: str, number: int, token: bytes) -> bool:
+    path = _path_behind(directory, number)
+    return path == path_of(token) or path.startswith(guest_prefix(token))
+
+
+def _path_behind(directory: str, number: int) -> bytes:
     try:
-        return os.readlink(f"{directory}/fd/{number}".encode()) == path_of(token)
+        return os.readlink(f"{directory}/fd/{number}".encode())
     except FileNotFoundError:
-        return False
+        return b""
 
 
 def open_descriptors(directory: str) -> set[int]:
@@ -42,8 +56,20 @@ def open_descriptors(directory: str) -> set[int]:
 
 
 def our_descriptors(directory: str, token: bytes) -> list[int]:
-    """The job may have closed or moved the one that we left with it."""
-    return [number for number in open_descriptors(directory) if is_ours(directory, number, token)]
+    """The job may have closed or moved those that we left with it."""
+    return [number for number in open_descriptors(directory) if is_of_attachment(directory, number, token)]
+
+
+def reopen(process: Process, name: bytes, size: int) -> int | None:
+    """A descriptor of our own for a sealed memfd that an earlier daemon left with the job."""
+    directory = process.live_dir()
+    for number in open_descriptors(directory):
+        if is_ours(directory, number, name):
+            fd = take(process, directory, number, name)
+            if is_sealed(fd, size):
+                return fd
+            os.close(fd)
+    return None
 
 
 def take(process: Process, directory: str, number: int, token: bytes) -> int:

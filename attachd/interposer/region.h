@@ -33,6 +33,14 @@ static inline bool is_our_code(uint64_t address)
     return address - (uint64_t)region() < CONFIG->code_size;
 }
 
+/* Read afresh for every call, because the C library gives a dead thread's block to the next. */
+static inline uint32_t this_thread(void)
+{
+    if (CONFIG->tid_offset)
+        return *(const volatile uint32_t *)(thread_pointer() + CONFIG->tid_offset);
+    return (uint32_t)system_call(SYS_GETTID, 0, 0, 0, 0);
+}
+
 static inline struct thread_note *note_of(uint32_t thread)
 {
     return &PRIVATE->threads[thread % THREAD_NOTES];

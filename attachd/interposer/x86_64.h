@@ -4,7 +4,22 @@
 
 #define PAGE_SIZE 4096
 
-enum { SYS_RT_SIGPROCMASK = 14, SYS_SHMCTL = 31, SYS_GETPID = 39, SYS_GETTID = 186 };
+enum {
+    SYS_CLOSE = 3,
+    SYS_STAT = 4,
+    SYS_MMAP = 9,
+    SYS_MUNMAP = 11,
+    SYS_RT_SIGACTION = 13,
+    SYS_RT_SIGPROCMASK = 14,
+    SYS_SHMCTL = 31,
+    SYS_GETPID = 39,
+    SYS_FCNTL = 72,
+    SYS_READLINK = 89,
+    SYS_PRCTL = 157,
+    SYS_GETTID = 186,
+    SYS_FUTEX = 202,
+    SYS_MEMFD_CREATE = 319,
+};
 
 /* The job's errno is the C library's affair, and so stays as it is. */
 static inline long system_call(long number, long first, long second, long third, long fourth)
@@ -12,6 +27,17 @@ static inline long system_call(long number, long first, long second, long third,
     register long r10 __asm__("r10") = fourth;
     __asm__ volatile("syscall" : "+a"(number) : "D"(first), "S"(second), "d"(third), "r"(r10) : "rcx", "r11", "memory");
     return number;
+}
+
+static inline long map_file(uint64_t size, long protection, long flags, long descriptor)
+{
+    long result = SYS_MMAP;
+    register long r10 __asm__("r10") = flags, r8 __asm__("r8") = descriptor, r9 __asm__("r9") = 0;
+    __asm__ volatile("syscall"
+                     : "+a"(result)
+                     : "D"(0L), "S"(size), "d"(protection), "r"(r10), "r"(r8), "r"(r9)
+                     : "rcx", "r11", "memory");
+    return result;
 }
 
 static inline uint64_t ticks(void)

@@ -35,6 +35,25 @@ class Identity:
     stack_start: int
 
 
+@dataclass(frozen=True)
+class GuestRecord:
+    probe: str
+    name: str
+    sha256: str
+    interposes: bool
+    channel_size: int
+    stays_because: str
+
+
+@dataclass(frozen=True)
+class RouteRecord:
+    symbol: str
+    home: int  # the start of the library that defines it
+    target: int
+    guest_start: int
+    guest_end: int
+
+
 @dataclass
 class Journal:
     path: Path
@@ -56,6 +75,9 @@ class Journal:
     loans: tuple[Loan, ...]
     # The rest came with version 2.
     root: int | None = None  # of the tree that it belongs to
+    guests: tuple[GuestRecord, ...] = ()
+    routes: tuple[RouteRecord, ...] = ()
+    libraries_before: tuple[str, ...] = ()  # the job's own, when the guests came
 
     @property
     def token(self) -> bytes:
@@ -64,6 +86,10 @@ class Journal:
     @property
     def main_region(self) -> Region:
         return self.regions[0]
+
+    @property
+    def helper_region(self) -> Region | None:
+        return next((region for region in self.regions if region.guard_pages), None)
 
     def save(self) -> None:
         # No fsync: the page cache outlives a daemon, and no job outlives the machine.
@@ -94,6 +120,8 @@ class Journal:
                 Patch(**_unhex(patch, "original", "replacement", "pristine")) for patch in fields["patches"]
             )
             fields["loans"] = tuple(Loan(**loan) for loan in fields["loans"])
+            fields["guests"] = tuple(GuestRecord(**guest) for guest in fields.get("guests", ()))
+            fields["routes"] = tuple(RouteRecord(**route) for route in fields.get("routes", ()))
             return cls(path, **fields)
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise BadJournal(f"{path} cannot be read ({error}); remove it once its job has ended") from None

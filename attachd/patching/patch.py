@@ -65,12 +65,14 @@ class Patch:
     pristine: bytes
     inode: int
     file_offset: int
-    # An answer to the unwinder, which goes in first and comes out last.
+    # It goes in first and comes out last: an answer to the unwinder, or the hook that holds up forks.
     for_unwinder: bool
     moves: tuple[tuple[int, int], ...]
     bindings: tuple[tuple[int, int], ...]
     # Gone from the job with its library. Only an older fork can still hold it.
     retired: bool = False
+    is_gate: bool = False  # needed only until the helper has started
+    is_routed: bool = False
 
     def state(self, memory: Memory) -> PatchState:
         found = memory.peek(self.address, len(self.replacement))

@@ -166,3 +166,14 @@ def first_code_address_taken(code: bytes, address: int, text: range) -> int | No
         if is_lea and instruction.ip_rel_memory_address in text:
             return instruction.ip_rel_memory_address
     return None
+
+
+def only_computes(code: bytes, address: int) -> bool:
+    """Whether a function calls nothing, locks nothing and touches no thread's variables, as memcpy and strlen do."""
+    return not any(
+        each.flow_control in (FlowControl.CALL, FlowControl.INDIRECT_CALL)
+        or each.has_lock_prefix
+        or each.mnemonic in (Mnemonic.SYSCALL, Mnemonic.CMPXCHG)
+        or each.segment_prefix == R.FS
+        for each in Decoder(64, code, ip=address)
+    )

@@ -7,6 +7,7 @@ Every count and size here comes from the job, so each is capped.
 import struct
 from collections.abc import Callable, Iterator
 from functools import cached_property
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
@@ -95,7 +96,7 @@ class LoadedElf:
     """An ELF object as it lies in memory. Addresses in and out are the process's own."""
 
     def __init__(self, read: Read, start: int) -> None:
-        self._read = read
+        self.read = read
         self.start = start
         self.header = Header.read(read, start)
         table = read(start + self.header.segments_offset, self.header.segment_count * _SEGMENT.size)
@@ -111,26 +112,26 @@ class LoadedElf:
         return [segment for segment in self.segments if segment.type == segment_type]
 
     @cached_property
-    def dynamic(self) -> dict[int, int]:
-        entries: dict[int, int] = {}
+    def dynamic_entries(self) -> list[tuple[int, int]]:
         for segment in self.of_type(PT_DYNAMIC)[:1]:
-            raw = self._read(segment.address, min(segment.size, 1 << 16) // 16 * 16)
-            for tag, value in struct.iter_unpack("<QQ", raw):
-                if tag == 0:
-                    break
-                entries[tag] = value
-        return entries
+            raw = self.read(segment.address, min(segment.size, 1 << 16) // 16 * 16)
+            return list(takewhile(lambda entry: entry[0], struct.iter_unpack("<QQ", raw)))
+        return []
+
+    @cached_property
+    def dynamic(self) -> dict[int, int]:
+        return dict(self.dynamic_entries)
 
     @property
     def soname(self) -> bytes | None:
         if DT_SONAME not in self.dynamic:
             return None
-        return self._string(self._table(DT_STRTAB) + self.dynamic[DT_SONAME], 256)
+        return self.string(self.table(DT_STRTAB) + self.dynamic[DT_SONAME], 256)
 
     @property
     def build_id(self) -> str | None:
         for segment in self.of_type(PT_NOTE):
-            notes = self._read(segment.address, min(segment.size, 4096))
+            notes = self.read(segment.address, min(segment.size, 4096))
             while len(notes) >= 12:
                 name_size, size, note_type = struct.unpack_from("<III", notes)
                 start = 12 + (name_size + 3) // 4 * 4
@@ -146,9 +147,9 @@ class LoadedElf:
     def _versions(self, name: bytes) -> Iterator[tuple[Symbol, bool]]:
         """Each definition, with whether it is an old version."""
         for index in self._candidates(name):
-            entry = self._read(self._table(DT_SYMTAB) + index * _SYMBOL.size, _SYMBOL.size)
+            entry = self.read(self.table(DT_SYMTAB) + index * _SYMBOL.size, _SYMBOL.size)
             name_offset, info, _, section, value, size = _SYMBOL.unpack(entry)
-            if section and self._string(self._table(DT_STRTAB) + name_offset, len(name) + 1) == name:
+            if section and self.string(self.table(DT_STRTAB) + name_offset, len(name) + 1) == name:
                 yield Symbol(value + self.bias, size, info & 0xF), self._is_old_version(index)
 
     @cached_property
@@ -160,15 +161,15 @@ class LoadedElf:
             skip = self.dynamic.get(DT_RELACOUNT, 0) * _RELOCATION.itemsize if table == DT_RELA else 0
             length = min(self.dynamic.get(size, 0) - skip, _MAX_TABLE_BYTES)
             if length > 0:
-                raw += self._read(self._table(table) + skip, length - length % _RELOCATION.itemsize)
+                raw += self.read(self.table(table) + skip, length - length % _RELOCATION.itemsize)
         relocations = np.frombuffer(raw, _RELOCATION)
         return relocations[np.isin(relocations["type"], (_R_GLOB_DAT, _R_JUMP_SLOT))]
 
     def imported_at(self, slot: int) -> bytes | None:
         """The name of the symbol whose address belongs in a GOT slot."""
         for index in self._imports["symbol"][self._imports["offset"] == slot - self.bias][:1].tolist():
-            name_offset = self._u32(self._table(DT_SYMTAB) + index * _SYMBOL.size)
-            return self._string(self._table(DT_STRTAB) + name_offset, _MAX_NAME)
+            name_offset = self._u32(self.table(DT_SYMTAB) + index * _SYMBOL.size)
+            return self.string(self.table(DT_STRTAB) + name_offset, _MAX_NAME)
         return None
 
     def slots_for(self, name: bytes) -> list[GotSlot]:
@@ -184,17 +185,17 @@ class LoadedElf:
     @cached_property
     def dynamic_symbols(self) -> SymbolTable:
         size = min(self._symbol_count() * _SYMBOL.size, _MAX_TABLE_BYTES)
-        names = self._read(self._table(DT_STRTAB), min(self.dynamic.get(DT_STRSZ, 0), _MAX_TABLE_BYTES))
-        return SymbolTable(self._read(self._table(DT_SYMTAB), size), names, self.bias)
+        names = self.read(self.table(DT_STRTAB), min(self.dynamic.get(DT_STRSZ, 0), _MAX_TABLE_BYTES))
+        return SymbolTable(self.read(self.table(DT_SYMTAB), size), names, self.bias)
 
     def _symbol_count(self) -> int:
         if DT_GNU_HASH not in self.dynamic:
-            return self._u32(self._table(DT_HASH) + 4)
+            return self._u32(self.table(DT_HASH) + 4)
         # The table does not say: the last symbol ends the chain of the highest bucket.
-        table = self._table(DT_GNU_HASH)
-        bucket_count, first_hashed, bloom_words, _ = struct.unpack("<IIII", self._read(table, 16))
+        table = self.table(DT_GNU_HASH)
+        bucket_count, first_hashed, bloom_words, _ = struct.unpack("<IIII", self.read(table, 16))
         buckets = table + 16 + 8 * bloom_words
-        last = int(np.frombuffer(self._read(buckets, min(4 * bucket_count, _MAX_TABLE_BYTES)), "<u4").max(initial=0))
+        last = int(np.frombuffer(self.read(buckets, min(4 * bucket_count, _MAX_TABLE_BYTES)), "<u4").max(initial=0))
         if last < first_hashed:
             return max(first_hashed, int(self._imports["symbol"].max(initial=0)) + 1)
         ends = (
@@ -206,15 +207,15 @@ class LoadedElf:
 
     def _candidates(self, name: bytes) -> Iterator[int]:
         if DT_GNU_HASH in self.dynamic:
-            yield from self._gnu_chain(self._table(DT_GNU_HASH), name)
+            yield from self._gnu_chain(self.table(DT_GNU_HASH), name)
         elif DT_HASH in self.dynamic:
-            yield from self._sysv_chain(self._table(DT_HASH), name)
+            yield from self._sysv_chain(self.table(DT_HASH), name)
 
     def _gnu_chain(self, table: int, name: bytes) -> Iterator[int]:
         wanted = 5381
         for byte in name:
             wanted = (wanted * 33 + byte) & 0xFFFFFFFF
-        bucket_count, first_hashed, bloom_words, _ = struct.unpack("<IIII", self._read(table, 16))
+        bucket_count, first_hashed, bloom_words, _ = struct.unpack("<IIII", self.read(table, 16))
         buckets = table + 16 + 8 * bloom_words
         first = self._u32(buckets + 4 * (wanted % bucket_count)) if bucket_count else 0
         if first == 0 or first < first_hashed:
@@ -242,10 +243,10 @@ class LoadedElf:
     def _is_old_version(self, index: int) -> bool:
         if DT_VERSYM not in self.dynamic:
             return False
-        version = int.from_bytes(self._read(self._table(DT_VERSYM) + 2 * index, 2), "little")
+        version = int.from_bytes(self.read(self.table(DT_VERSYM) + 2 * index, 2), "little")
         return bool(version & _VERSYM_HIDDEN)
 
-    def _table(self, tag: int) -> int:
+    def table(self, tag: int) -> int:
         if tag not in self.dynamic:
             raise BadElf(f"dynamic entry {tag:#x} is missing")
         # glibc's loader relocates these entries in place; musl's does not.
@@ -253,13 +254,13 @@ class LoadedElf:
         return value if self.start <= value < self.end else value + self.bias
 
     def _u32(self, address: int) -> int:
-        return int.from_bytes(self._read(address, 4), "little")
+        return int.from_bytes(self.read(address, 4), "little")
 
-    def _string(self, address: int, limit: int) -> bytes:
+    def string(self, address: int, limit: int) -> bytes:
         text = b""
         while len(text) < limit and 0 not in text:  # a page at a time: the next may be unmapped
             here = address + len(text)
-            text += self._read(here, min(limit - len(text), 4096 - here % 4096))
+            text += self.read(here, min(limit - len(text), 4096 - here % 4096))
         return text.partition(b"\0")[0]
 
 

@@ -76,21 +76,23 @@ class Family:
 
     def newcomers(self) -> list[int]:
         """The descendants that no earlier call has returned, parents first."""
-        members = {pid: born for pid, born in self._members.items() if _start_of(pid) == born}
+        members = {pid: born for pid, born in self._members.items() if is_alive(pid, born)}
         pids = set(psutil.pids())
         unknown = {}
-        for pid in pids - self._strangers - members.keys():
+        for pid in pids - self._strangers - self._members.keys():
             with suppress(*procfs.GONE, PermissionError):
                 unknown[pid] = procfs.read_stat(f"/proc/{pid}")
         found = []
-        while children := [pid for pid, stat in unknown.items() if stat.parent in members]:
+        while children := [pid for pid, stat in unknown.items() if stat.parent in members and stat.state != "Z"]:
             members |= {pid: unknown.pop(pid).start_ticks for pid in children}
             found += children
         self._members, self._strangers = members, self._strangers & pids | unknown.keys()
         return found
 
 
-def _start_of(pid: int) -> int | None:
+def is_alive(pid: int, start_ticks: int) -> bool:
     with suppress(*procfs.GONE, PermissionError):
-        return procfs.read_stat(f"/proc/{pid}").start_ticks
-    return None
+        is_headless = os.stat(f"/proc/{pid}/task").st_nlink > 3
+        stat = procfs.read_stat(f"/proc/{pid}")
+        return stat.start_ticks == start_ticks and (stat.state != "Z" or is_headless)
+    return False

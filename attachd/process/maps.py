@@ -55,6 +55,13 @@ class Maps:
             return self._mappings[index]
         return None
 
+    def head_of(self, address: int) -> Mapping | None:
+        """The mapping at which the file that is mapped at `address` begins."""
+        if not (mapping := self.at(address)):
+            return None
+        earlier = reversed(self._mappings[: bisect_right(self._starts, address)])
+        return next((m for m in earlier if (m.inode, m.path, m.offset) == (mapping.inode, mapping.path, 0)), None)
+
     def overlapping(self, start: int, end: int) -> list[Mapping]:
         first = max(bisect_right(self._starts, start) - 1, 0)
         last = bisect_right(self._starts, end - 1)

@@ -18,6 +18,8 @@ from attachd.process.symbols import Symbol, SymbolTable
 from attachd.protocol.framing import Json
 from attachd.protocol.text import from_job
 
+_OURS = "/memfd:attachd-"
+INTERPOSER_PATH = re.compile(_OURS.encode() + rb"([0-9a-f]+) \(deleted\)")
 _AT_BASE, _AT_ENTRY = 7, 9
 _MAX_MODULES = 10_000
 _LIBC = re.compile(r"libc\.so(\.\d+)?|libc-[\d.]+\.so|(libc\.|ld-)musl-.*")
@@ -31,6 +33,7 @@ class Module:
         self._mapping = mapping
         self.elf = LoadedElf(view.memory.read, mapping.start)
         self.start, self.end = mapping.start, page_up(self.elf.end)
+        self.inode = mapping.inode
         self.identity = view.memory.read(self.start, _IDENTITY_BYTES)
         self.path = from_job(mapping.path)
         self.file_name = os.path.basename(self.path.removesuffix(" (deleted)"))
@@ -111,7 +114,7 @@ class Module:
         routes += [(f"/proc/{tid}/exe".encode(), None)] if self.is_program else []
         for path, inode in [*routes, (f"/proc/{tid}/root".encode() + mapping.path, mapping.inode)]:
             try:
-                fd = _open_regular_file(path, inode)
+                fd = open_regular_file(path, inode)
             except OSError:
                 continue
             try:
@@ -158,16 +161,26 @@ class ProcessView:
     @cached_property
     def modules(self) -> list[Module]:
         """In the order in which the loader searches them."""
+        modules = [module for module in self._objects if not module.path.startswith(_OURS)]
+        rank = self._load_order(modules)
+        return sorted(modules, key=lambda module: (not module.is_program, rank.get(module.elf.bias, len(rank))))
+
+    @cached_property
+    def guests(self) -> list[Module]:
+        """The libraries that an attachment has loaded. They are no part of the job."""
+        return [module for module in self._objects if module.path.startswith(_OURS)]
+
+    @cached_property
+    def _objects(self) -> list[Module]:
         with_code = {m.inode for m in self.maps if m.inode and m.private_code}
         modules: list[Module] = []
         for mapping in self.maps:
             inside_previous = bool(modules) and mapping.start < modules[-1].end
             is_head = mapping.offset == 0 and mapping.permissions[::3] == "rp" and mapping.inode in with_code
-            if is_head and not inside_previous and not mapping.path.startswith(b"/memfd:attachd-"):
+            if is_head and not inside_previous and not INTERPOSER_PATH.fullmatch(mapping.path):
                 with suppress(OSError, BadElf):  # not ELF, or half-way through being loaded
                     modules.append(Module(self, mapping))
-        rank = self._load_order(modules)
-        return sorted(modules, key=lambda module: (not module.is_program, rank.get(module.elf.bias, len(rank))))
+        return modules
 
     def module_at(self, address: int) -> Module | None:
         return next((module for module in self.modules if module.start <= address < module.end), None)
@@ -185,7 +198,7 @@ class ProcessView:
         return rank
 
 
-def _open_regular_file(path: bytes, inode: int | None) -> int:
+def open_regular_file(path: bytes, inode: int | None) -> int:
     # O_PATH first: the job controls this path, and opening a device or a FIFO has effects.
     handle = os.open(path, os.O_PATH)
     try:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 STT_FUNC, STT_GNU_IFUNC = 2, 10
+STB_GLOBAL, STB_WEAK = 1, 2
 
 _ENTRY = np.dtype(
     [("name", "<u4"), ("info", "u1"), ("other", "u1"), ("section", "<u2"), ("value", "<u8"), ("size", "<u8")]
@@ -37,6 +38,11 @@ class SymbolTable:
         """Every distinct definition: static functions in different files may share a name."""
         found = (entry for entry in self._entries[self.indices_named(name)] if entry["section"])
         return sorted({Symbol(int(e["value"]) + self._bias, int(e["size"]), int(e["info"]) & 0xF) for e in found})
+
+    def exported_functions(self, binding: int) -> list[bytes]:
+        entries = self._entries[(self._entries["section"] != 0) & (self._entries["info"] >> 4 == binding)]
+        functions = entries[(entries["info"] & 0xF == STT_FUNC) & np.isin(entries["other"] & 3, (0, 3))]
+        return list(dict.fromkeys(map(self._name_at, functions["name"][:_MAX_MATCHES].tolist())))
 
     def function_at(self, address: int) -> tuple[bytes, int] | None:
         """Its name and start. Of several names, the shortest, which is mostly the public one."""

@@ -29,6 +29,18 @@ class CannotHook(Error):
     """The function exists, but hooking it could harm the job."""
 
 
+class BadLibrary(Error):
+    """The file is not a library that this job can load."""
+
+
+class CannotLoad(Error):
+    """The job cannot load a library now, or the loader or the library has refused."""
+
+
+class NoCupti(Error):
+    """The job has no copy of CUPTI, and none was given."""
+
+
 class NothingToProbe(Error):
     """None of the requested probes applies to the job."""
 

@@ -39,11 +39,19 @@ class Metrics:
 
 
 @dataclass(frozen=True)
+class Libraries:
+    users_may_load_their_own: bool = False
+    allowed: tuple[str, ...] = ()
+    library_bytes: int = 1 << 30
+
+
+@dataclass(frozen=True)
 class Config:
     group: str = "attachd"
     connections: ConnectionLimits = field(default_factory=ConnectionLimits)
     quotas: Quotas = field(default_factory=Quotas)
     metrics: Metrics = field(default_factory=Metrics)
+    libraries: Libraries = field(default_factory=Libraries)
 
 
 def _number(low: int, high: int) -> Callable[[object], int]:
@@ -77,6 +85,20 @@ def _path(value: object) -> Path:
     return Path(value)
 
 
+def _switch(value: object) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError("true or false, without quotes")
+    return value
+
+
+def _files_or_hashes(value: object) -> tuple[str, ...]:
+    if isinstance(value, list) and all(isinstance(each, str) and each.isprintable() for each in value):
+        entries = tuple(each if each.startswith("/") else each.strip().lower() for each in value)
+        if all(re.fullmatch("/.*[^/]|[0-9a-f]{64}", each) for each in entries):
+            return entries
+    raise ValueError('a list of absolute paths and SHA-256 hashes, such as ["/opt/tools/libtrace.so"]')
+
+
 def _loopback(value: object) -> tuple[str, int]:
     host, _, port = str(value).replace("localhost:", "127.0.0.1:").rpartition(":")
     try:
@@ -102,6 +124,11 @@ _KEYS: dict[str, dict[str, Callable[[object], Any]]] = {
         "recording_seconds": _number(1, MAX_SECONDS),
         "state_bytes": _size(64 << 10),
         "state_bytes_per_user": _size(64 << 10),
+    },
+    "libraries": {
+        "users_may_load_their_own": _switch,
+        "allowed": _files_or_hashes,
+        "library_bytes": _size(1024, 2047 << 20),
     },
     "metrics": {"listen": _loopback, "textfile": _path, "interval_seconds": _number(1, 3600)},
 }
@@ -135,7 +162,7 @@ def parse(raw: bytes, name: str) -> Config:
     def of(kind: Any) -> Any:
         return kind(**{each.name: values[each.name] for each in fields(kind) if each.name in values})
 
-    return Config(values.get("group", Config.group), of(ConnectionLimits), of(Quotas), of(Metrics))
+    return Config(values.get("group", Config.group), of(ConnectionLimits), of(Quotas), of(Metrics), of(Libraries))
 
 
 def _section(name: str, section: str, given: object) -> dict[str, Any]:

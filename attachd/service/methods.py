@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import trio
 
-from attachd import __version__, probes
+from attachd import __version__
 from attachd.attachment.blocking import in_thread, read_job
 from attachd.attachment.endings import Ending
 from attachd.attachment.registry import Registry
@@ -17,14 +17,21 @@ from attachd.attachment.status import logged, refused
 from attachd.attachment.tree import Tree, family_of
 from attachd.process.access import Caller
 from attachd.process.host import check_host, finding
-from attachd.protocol import INTERFACE, MAX_FUNCS, MAX_PID, MAX_SECONDS, MAX_TARGETS
+from attachd.protocol import INTERFACE, MAX_PID, MAX_TARGETS
 from attachd.protocol.errors import Error, InvalidRequest
 from attachd.protocol.framing import Json
 from attachd.service.admission import Share
+from attachd.service.config import Libraries
 from attachd.service.parameters import Parameters, VarlinkError
+from attachd.service.requests import parse_request
+from attachd.service.uploads import Uploads
 
 _SERVICE = "org.varlink.service"
 _INTERFACES = (INTERFACE, _SERVICE)
+_ATTACH_PARAMETERS = (
+    *("pids", "probes", "funcs", "seconds", "trust_seccomp", "until_disconnect", "tree"),
+    *("library", "entry", "argument", "interpose", "gpu_time", "cupti"),
+)
 
 
 class Reply(NamedTuple):
@@ -33,15 +40,16 @@ class Reply(NamedTuple):
 
 
 class Session:
-    def __init__(self, registry: Registry, caller: Caller, share: Share) -> None:
+    def __init__(self, registry: Registry, caller: Caller, share: Share, libraries: Libraries) -> None:
+        self._uploads = Uploads(libraries, caller)
         self._share = share
         self._registry = registry
         self._caller = caller
         self._held: list[str] = []
-        attach = ("pids", "probes", "funcs", "seconds", "trust_seccomp", "until_disconnect", "tree")
         self._held_trees: list[Tree] = []
         self._methods: dict[str, tuple[Callable[[Parameters], Awaitable[Reply]], tuple[str, ...]]] = {
-            f"{INTERFACE}.Attach": (self._attach, attach),
+            f"{INTERFACE}.Attach": (self._attach, _ATTACH_PARAMETERS),
+            f"{INTERFACE}.CreateUpload": (self._create_upload, ("name", "size")),
             f"{INTERFACE}.Detach": (self._detach, ("pids", "all", "tree")),
             f"{INTERFACE}.Inspect": (self._inspect, ("pid",)),
             f"{INTERFACE}.List": (self._list, ()),
@@ -70,23 +78,14 @@ class Session:
         for tree in self._held_trees:
             tree.end(Ending("its client went away", complete=True))
 
+    async def _create_upload(self, given: Parameters) -> Reply:
+        number, upload = await in_thread(self._uploads.create, given.string("name"), given.integer("size"))
+        return Reply({"descriptor": 0, "upload": number}, os.dup(upload.fd))
+
     async def _attach(self, given: Parameters) -> Reply:
         pids = _checked_pids(given.integers("pids"))
-        request = Request(
-            owner=self._caller,
-            probes=given.strings("probes"),
-            funcs=given.strings("funcs") or [],
-            seconds=given.number("seconds"),
-            trust_seccomp=given.flag("trust_seccomp"),
-            ends_with_client=given.flag("until_disconnect"),
-        )
-        probes.named(request.probes or [])
-        if request.probes == [] and not request.funcs:
-            raise InvalidRequest("nothing was asked for; name a probe or a function, or leave probes out")
-        if len(request.funcs) > MAX_FUNCS:
-            raise InvalidRequest(f"that is {len(request.funcs)} functions; ask for {MAX_FUNCS} at most")
-        if request.seconds is not None and not 0 < request.seconds <= MAX_SECONDS:
-            raise InvalidRequest("the duration must be above zero, and a year at most")
+        async with self._share.turns:
+            request = await in_thread(parse_request, given, self._caller, self._uploads)
         if given.flag("tree"):
             return Reply({"targets": await self._attach_trees(pids, request)})
         targets = await self._for_each(pids, lambda pid: self._registry.attach(pid, request))

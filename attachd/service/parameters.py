@@ -36,6 +36,16 @@ class Parameters:
             raise _invalid(name)
         return value
 
+    def has(self, name: str) -> bool:
+        return self._given.get(name) is not None
+
+    def text(self, name: str) -> str:
+        """Any, also none."""
+        value = self._optional(name, str) or ""
+        if not isinstance(value, str) or "\0" in value or any("\ud800" <= each <= "\udfff" for each in value):
+            raise _invalid(name)
+        return value
+
     def string(self, name: str) -> str:
         if not _is_text(value := self._given.get(name)):
             raise _invalid(name)

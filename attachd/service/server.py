@@ -57,7 +57,7 @@ def _remove_stale_socket(path: Path) -> None:
 
 class Server:
     def __init__(self, registry: Registry, config: Config) -> None:
-        self._registry, self._limits = registry, config.connections
+        self._registry, self._limits, self._libraries = registry, config.connections, config.libraries
         self._calls = trio.CapacityLimiter(math.inf)  # only counts them
         self.admission = Admission(config)
         self.last_used = trio.current_time()
@@ -80,7 +80,7 @@ class Server:
         with suppress(trio.BrokenResourceError, OSError):
             try:
                 with self.admission.connected(share):
-                    session = Session(self._registry, await self.admission.identify(stream), share)
+                    session = Session(self._registry, await self.admission.identify(stream), share, self._libraries)
                     try:
                         await self._converse(stream, session, share)
                     finally:

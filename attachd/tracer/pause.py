@@ -70,6 +70,7 @@ class Pause:
         self.seizure = seizure
         self.process = seizure.process
         self.threads: dict[int, Registers] = {}
+        self.is_stopped_by_job_control = False
         self._attempts = attempts
         self._facts: dict[int, ThreadFacts] = {}
         self._parents: set[int] = set()
@@ -127,9 +128,7 @@ class Pause:
     def release(self) -> None:
         with suppress(NotNow, OSError):
             self._await_stops()
-        for tid in sorted(self.threads, key=lambda tid: self._rank(tid, self.threads[tid].syscall)):
-            with suppress(ProcessLookupError):
-                ptrace.detach(tid)
+        self._detach(self.threads)
         if self._began is not None and self.threads:
             pause_ms = (time.monotonic() - self._began) * 1000
             self._attempts.longest_pause_ms = max(self._attempts.longest_pause_ms, pause_ms)
@@ -138,6 +137,15 @@ class Pause:
             TOTALS.seconds += pause_ms / 1000
             TOTALS.longest = max(TOTALS.longest, pause_ms / 1000)
         self._see_laggards_out()
+
+    def release_all_but(self, kept: int) -> None:
+        self._detach(self.threads.keys() - {kept})
+        self.threads = {kept: self.threads[kept]}
+
+    def _detach(self, tids: Iterable[int]) -> None:
+        for tid in sorted(tids, key=lambda tid: self._rank(tid, self.threads[tid].syscall)):
+            with suppress(ProcessLookupError):
+                ptrace.detach(tid)
 
     def _rank(self, tid: int, call: int) -> tuple[bool, bool, bool]:
         """The order of release; seizing goes the other way.
@@ -222,6 +230,7 @@ class Pause:
             if stop is None:
                 return
             registers = ptrace.get_registers(tid)
+            self.is_stopped_by_job_control |= stop.by_job_control
             if not stop.by_job_control:
                 self._hide_interruption(tid, registers)
             if not stop.at_trap:

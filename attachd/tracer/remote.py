@@ -1,10 +1,10 @@
-"""Borrows one thread of a paused job to make system calls."""
+"""Borrows one thread of a paused job to make system calls, or to run a function of ours."""
 
 import os
 import struct
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from attachd.process import procfs
 from attachd.process.threads import read_thread
@@ -29,14 +29,15 @@ class CallFailed(Exception):
 
 
 class BorrowedThread:
-    def __init__(self, pause: Pause, slack: Slack, token: bytes) -> None:
-        self.tid = _choose_thread(pause)
+    def __init__(self, pause: Pause, slack: Slack, token: bytes, tid: int | None) -> None:
+        self.tid = tid or _choose_thread(pause)
         self.stub = Stub(slack.address)
         self._pause, self._slack, self._token = pause, slack, token
         self._policy = pause.policy(read_thread(pause.process, self.tid))
         self._saved = _outside_rseq_section(pause, self.tid)
         self._signal_mask = ptrace.get_signal_mask(self.tid)
         self._at_trap = True
+        self._is_on_its_own = False
         self.require(Call("rt_sigprocmask", (_SIG_SETMASK, self.stub.mask, 0, 8)))
 
     def require(self, call: Call) -> None:
@@ -54,6 +55,25 @@ class BorrowedThread:
             raise CallFailed(call, -result)
         return result
 
+    def run_function(self, address: int, argument: int, unblocked_signal: int) -> None:
+        """Lets the other threads go first, since it may need a lock that one holds.
+
+        The function must save what the stub does not, and end by jumping to the stub, which is its second argument.
+        If it takes too long, the thread is left to finish alone.
+        """
+        ptrace.set_signal_mask(self.tid, _ALL_SIGNALS & ~(1 << unblocked_signal - 1))
+        self._at_trap, self._is_on_its_own = False, True
+        ptrace.set_registers(self.tid, self._saved.diverted(address, 0, (argument, self.stub.call)))
+        self._pause.release_all_but(self.tid)
+        with suppress(OperationTimedOut):
+            for _ in ("entry", "exit"):
+                self._run(ptrace.resume_until_syscall, until=self._is_at_the_stubs_call)
+            self._is_on_its_own = False
+
+    def _is_at_the_stubs_call(self, stop: ptrace.Stop) -> bool:
+        self._pause.seizure.check_wanted()
+        return stop.at_syscall and ptrace.get_registers(self.tid).pc == self.stub.way_home
+
     def take(self) -> None:
         self._pause.memory.write(self.stub.address, self.stub.assemble(self._token, self._saved, self._signal_mask))
         # From this write on, the stub restores the thread if we die. That includes the signal mask,
@@ -62,6 +82,8 @@ class BorrowedThread:
         ptrace.set_signal_mask(self.tid, _ALL_SIGNALS)
 
     def give_back(self) -> None:
+        if self._is_on_its_own:
+            return
         # Only at a trap does the kernel go on to deliver signals and restart the interrupted call.
         if not self._at_trap:
             self._return_to_trap()
@@ -100,11 +122,13 @@ class BorrowedThread:
 
 
 @contextmanager
-def borrowed(pause: Pause, slack: Slack, token: bytes, planned: list[Call]) -> Iterator[BorrowedThread]:
+def borrowed(
+    pause: Pause, slack: Slack, token: bytes, planned: list[Call], tid: int | None = None
+) -> Iterator[BorrowedThread]:
     """Refuses before touching anything if seccomp would forbid one of the planned calls."""
     if not slack.is_usable(pause.memory, token):
         raise NotNow("its libraries are changing")
-    thread = BorrowedThread(pause, slack, token)
+    thread = BorrowedThread(pause, slack, token, tid)
     for call in planned:
         thread.require(call)
     thread.take()
@@ -119,11 +143,16 @@ def _choose_thread(pause: Pause) -> int:
     # A thread in a system call is in no rseq critical section, which kernels before 5.13 do not show.
     usable.sort(key=lambda tid: (pause.threads[tid].syscall < 0, tid != pause.process.pid))
     for tid in usable:
-        if not ptrace.dispatches_syscalls(tid) and not _holds_back_a_signal(pause, tid):
+        if can_be_borrowed(pause, tid):
             return tid
     if not all(map(ptrace.dispatches_syscalls, usable)):
         raise NotNow("its threads are waiting with a signal held back, which borrowing one would let in")
     raise NotAttachable("none of its threads can make a 64-bit system call for us; emulators are not supported")
+
+
+def can_be_borrowed(pause: Pause, tid: int) -> bool:
+    usable = pause.threads[tid].can_run_stub
+    return usable and not ptrace.dispatches_syscalls(tid) and not _holds_back_a_signal(pause, tid)
 
 
 def _holds_back_a_signal(pause: Pause, tid: int) -> bool:

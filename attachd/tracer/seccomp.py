@@ -13,6 +13,7 @@ from attachd.tracer import ptrace
 from attachd.tracer.x86_64 import AUDIT_ARCH, SYSCALL_NUMBERS
 
 _ALLOWING = (0x7FFF0000, 0x7FFC0000)  # SECCOMP_RET_ALLOW, SECCOMP_RET_LOG
+_FAILING = 0x00050000  # SECCOMP_RET_ERRNO
 _CAP_SYS_ADMIN = 21
 _U32 = 0xFFFFFFFF
 
@@ -120,16 +121,17 @@ class Policy:
             except OSError:
                 self._filters = () if trusted else None
 
-    def allows(self, call: Call, pc: int) -> bool:
+    def allows(self, call: Call, pc: int, *, may_fail: bool = False) -> bool:
         if not self._filters:
             return self._filters is not None
         data = call.as_seccomp_data(pc)
-        return all(evaluate(program, data) & 0xFFFF0000 in _ALLOWING for program in self._filters)
+        harmless = (*_ALLOWING, _FAILING) if may_fail else _ALLOWING
+        return all(evaluate(program, data) & 0xFFFF0000 in harmless for program in self._filters)
 
-    def require(self, call: Call, pc: int) -> None:
+    def require(self, call: Call, pc: int, *, may_fail: bool = False) -> None:
         if self._filters is None:
             raise _unreadable(self._tid)
-        if not self.allows(call, pc):
+        if not self.allows(call, pc, may_fail=may_fail):
             raise SeccompRefused(
                 f"the seccomp filter of thread {self._tid} forbids {call.name}(), which attachd needs; "
                 "allow it in the job's profile before the next launch"

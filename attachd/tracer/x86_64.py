@@ -11,11 +11,15 @@ from ptrace.syscall import SYSCALL_NAMES
 AUDIT_ARCH = 0xC000003E
 SYSCALL_NUMBERS: dict[str, int] = {name: number for number, name in SYSCALL_NAMES.items() if number < 512}
 SYSCALL_NUMBERS["epoll_pwait2"] = 441
+SYSCALL_NUMBERS.setdefault("clone3", 435)
+SYSCALL_NUMBERS.setdefault("rseq", 334)
 
 # The kernel's own results for a call that it will start again; the job never sees them.
 ERESTARTSYS, ERESTARTNOINTR, ERESTARTNOHAND, ERESTART_RESTARTBLOCK = 512, 513, 514, 516
 
 STUB_SIZE = 192
+DWARF_SP, DWARF_PC = 7, 16
+_BY_DWARF_NUMBER = ("rax", "rdx", "rcx", "rbx", "rsi", "rdi", "rbp", "rsp", *(f"r{n}" for n in range(8, 16)), "rip")
 
 _WORD = (1 << 64) - 1
 _USER_CODE_64 = 0x33
@@ -74,6 +78,14 @@ class Registers(ctypes.Structure):
     @property
     def can_run_stub(self) -> bool:
         return self.is_user_thread and self.cs == _USER_CODE_64 and not self.eflags & _TRAP_FLAG
+
+    @property
+    def was_asleep(self) -> bool:
+        """Whether the stop woke it from a system call, which it will make again."""
+        return self.syscall >= 0 and -self.result in (ERESTARTSYS, ERESTARTNOHAND, ERESTART_RESTARTBLOCK)
+
+    def by_dwarf_number(self) -> dict[int, int]:
+        return {number: getattr(self, name) for number, name in enumerate(_BY_DWARF_NUMBER)}
 
     def diverted(self, address: int, number: int = 0, arguments: tuple[int, ...] = ()) -> "Registers":
         registers = self.copy()

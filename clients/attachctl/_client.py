@@ -7,6 +7,7 @@ from typing import Any, BinaryIO, Self, cast
 from attachctl._output import Output
 from attachctl._private_daemon import connect
 from attachctl._types import Listing, Target
+from attachctl._uploads import upload
 
 
 class Client:
@@ -38,6 +39,12 @@ class Client:
         trust_seccomp: bool = False,
         until_closed: bool = False,
         tree: bool = False,
+        library: str | os.PathLike[str] | None = None,
+        entry: str | None = None,
+        argument: str | None = None,
+        interpose: bool = False,
+        gpu_time: bool = False,
+        cupti: str | os.PathLike[str] | None = None,
     ) -> list[Target]:
         """Returns once recording. With `until_closed`, the attachments end when this client does."""
         reply = self._connection.call(
@@ -48,7 +55,8 @@ class Client:
             seconds=seconds,
             trust_seccomp=trust_seccomp,
             until_disconnect=until_closed,
-            **_if_set(tree=tree),
+            **_if_set(tree=tree, entry=entry, argument=argument, interpose=interpose, gpu_time=gpu_time),
+            **_if_set(library=self._upload(library), cupti=self._upload(cupti)),
         )
         return cast(list[Target], reply["targets"])
 
@@ -71,6 +79,9 @@ class Client:
     def delete(self, recordings: Iterable[str]) -> None:
         """Deletes recordings that have ended from the daemon's state folder: all of them, or none."""
         self._connection.call("DeleteRecordings", ids=list(recordings))
+
+    def _upload(self, path: str | os.PathLike[str] | None) -> int | None:
+        return None if path is None else upload(self._connection, path)
 
     def _open(self, recordings: Iterable[str]) -> Iterator[tuple[str, BinaryIO]]:
         for recording in dict.fromkeys(recordings):

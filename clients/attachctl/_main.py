@@ -16,6 +16,7 @@ from attachctl._commands import (
     demo,
     detach,
     doctor,
+    include_dir,
     inspect,
     listing,
     record,
@@ -39,6 +40,7 @@ COMMANDS = {
     "doctor": doctor,
     "demo": demo,
     "completion": completion,
+    "include-dir": include_dir,
 }
 _USAGE_ERRORS = ("UsageError", "UnknownProbe", "InvalidRequest", "InvalidParameter")
 

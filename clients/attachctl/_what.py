@@ -1,6 +1,7 @@
 """WHAT: the probes, functions and libraries that a command attaches."""
 
 import argparse
+from functools import partial
 
 from attachctl._arguments import Gather, duration, words
 from attachctl._client import Client
@@ -15,7 +16,7 @@ def add_what(parser: argparse.ArgumentParser) -> None:
         type=words,
         action=Gather,
         metavar="NAMES",
-        help="any of cuda, gpu_mem, nccl, mpi, gloo, mem (default: each that applies, or none with --func)",
+        help="any of cuda, gpu_mem, nccl, mpi, gloo, mem (default: each that applies, or none with --func or --lib)",
     )
     parser.add_argument(
         "--func",
@@ -25,6 +26,18 @@ def add_what(parser: argparse.ArgumentParser) -> None:
         metavar="[LIB:]SYMBOL",
         help=f"record this function too; may be repeated. A hook forwards {FUNC_STACK_BYTES} bytes of stack "
         "arguments: never hook a function that is passed more",
+    )
+    parser.add_argument("--lib", metavar="FILE", help="load this shared library into the job")
+    parser.add_argument("--entry", metavar="SYMBOL", help="its function to call (default: attachd_on_attach, if any)")
+    parser.add_argument("--lib-arg", metavar="TEXT", help="that function's argument")
+    parser.add_argument(
+        "--interpose", action="store_true", help="send it the job's calls to the functions that it exports"
+    )
+    parser.add_argument(
+        "--gpu-time", action="store_true", help="time kernels and copies on the GPU, with CUPTI (not yet run on a GPU)"
+    )
+    parser.add_argument(
+        "--cupti", metavar="FILE", help="for a job that has not loaded one (default: near its CUDA libraries)"
     )
     parser.add_argument("--for", dest="seconds", type=duration, metavar="TIME", help="detach after 10s, 1m30s, ...")
     parser.add_argument(
@@ -37,12 +50,26 @@ def add_what(parser: argparse.ArgumentParser) -> None:
 def attach_as_asked(
     client: Client, pids: list[int], arguments: argparse.Namespace, *, until_closed: bool, tree: bool = False
 ) -> list[Target]:
-    return client.attach(
-        pids,
+    attach = partial(
+        client.attach,
         probes=arguments.probes,
         funcs=arguments.funcs or (),
         seconds=arguments.seconds,
         trust_seccomp=arguments.trust_seccomp,
         until_closed=until_closed,
         tree=tree,
+        library=arguments.lib,
+        entry=arguments.entry,
+        argument=arguments.lib_arg,
+        interpose=arguments.interpose,
+        gpu_time=arguments.gpu_time,
     )
+    targets = attach(pids, cupti=arguments.cupti)
+    lacking = [target["pid"] for target in targets if target["error"] and target["error"]["name"] == "NoCupti"]
+    if lacking and not arguments.cupti:
+        from attachctl._cupti import find_cupti
+
+        copies = {pid: find_cupti(client.inspect(pid)) for pid in lacking}
+        again = {pid: attach([pid], cupti=copy, tree=False)[0] for pid, copy in copies.items() if copy}
+        return [again.get(target["pid"], target) for target in targets]
+    return targets

@@ -48,7 +48,9 @@ def test_a_member_that_execs_is_attached_again(daemon, start):
     first = daemon.attach(job.pid, tree=True, **HOOKED)
     job.send("exec")
     job.expect("ready")
-    wait_until(lambda: (t := daemon.target(job.pid)) and t["state"] == "attached" and t["recording"] != first["recording"])
+    wait_until(
+        lambda: (t := daemon.target(job.pid)) and t["state"] == "attached" and t["recording"] != first["recording"]
+    )
     job.ask("call 7")
     with daemon.client() as client:
         assert [target["events"] for target in client.detach([job.pid])] == [0, 7]
@@ -70,7 +72,9 @@ def test_the_whole_tree_ends_with_its_client_or_its_time(daemon, start, how):
     job = start("obedient")
     child = int(job.ask("fork"))
     with daemon.client() as client:
-        client.attach([child, job.pid], tree=True, **HOOKED, **({"seconds": 0.5} if how == "time" else {"until_closed": True}))
+        client.attach(
+            [child, job.pid], tree=True, **HOOKED, **({"seconds": 0.5} if how == "time" else {"until_closed": True})
+        )
     for pid in (job.pid, child):
         assert daemon.wait_for(pid, "detached")["root"] == job.pid
 

@@ -20,7 +20,7 @@ class Refused(AssertionError):
 
 
 def attach(daemon, job, hazard):
-    target = daemon.try_attach(job.pid, probes=hazard.probes, funcs=hazard.funcs)
+    target = daemon.try_attach(job.pid, **hazard.what)
     if target["error"]:
         job.ask()  # a refusal must not hide harm
         raise Refused(target["error"]["message"])
@@ -62,6 +62,23 @@ def plain(daemon, job, hazard):
     attach(daemon, job, hazard)
     job.ask()
     finish(daemon, job, hazard, daemon.detach(job.pid))
+
+
+def leaving_the_library(daemon, job, hazard, allowed="the loader does not unload it"):
+    """All but the library must go."""
+    attach(daemon, job, hazard)
+    job.ask()
+    target = daemon.try_detach(job.pid)
+    target = daemon.wait_for(job.pid, "detached", "resident") if target["state"] == "draining" else target
+    job.ask()
+    assert target["state"] == "detached" or allowed in target["reason"], target
+    if traces := [trace for trace in traces_of_attachd(job.pid) if "libguest.so" not in trace]:
+        raise Harmed(f"left behind: {traces}")
+    check_recording(daemon, target, hazard)
+
+
+def leaving_the_library_in_forks(daemon, job, hazard):
+    leaving_the_library(daemon, job, hazard, allowed="in its fork")
 
 
 def long_enough_to_follow(daemon, job, hazard):
@@ -126,7 +143,7 @@ def exiting(daemon, job, hazard):
     job.ask("idlers 20")
     timer = threading.Timer(random.uniform(0, 0.04), job.send, ["exit 7"])
     timer.start()
-    target = daemon.try_attach(job.pid, probes=hazard.probes, funcs=hazard.funcs)
+    target = daemon.try_attach(job.pid, **hazard.what)
     ended = daemon.try_detach(job.pid)
     timer.join()
     if job.process.wait(job.patience) != 7:
@@ -139,7 +156,7 @@ def exiting(daemon, job, hazard):
 
 def refusing(daemon, job, hazard):
     """Here the right answer is a refusal."""
-    target = daemon.try_attach(job.pid, probes=hazard.probes, funcs=hazard.funcs)
+    target = daemon.try_attach(job.pid, **hazard.what)
     job.ask()
     assert target["error"] and target["error"]["name"] == hazard.refusal, target
     check_clean(job)

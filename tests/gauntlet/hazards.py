@@ -32,6 +32,13 @@ class Hazard:
     probes: tuple = tuple(PROBES)
     refusal: str | None = None
     for_peers: bool = False
+    more: Callable[[], dict] = dict  # to attach, beside the probes
+    cycles_a_job: int = 10**9
+    is_slow: bool = False
+
+    @property
+    def what(self):
+        return {"probes": self.probes, "funcs": self.funcs} | self.more()
 
     @contextmanager
     def started(self):
@@ -255,7 +262,8 @@ def run_cycles(daemon, hazard, count):
     while count:
         with hazard.started() as job:
             job.ask()
-            while count and job.process.returncode is None:
+            last = max(count - hazard.cycles_a_job, 0)
+            while count > last and job.process.returncode is None:
                 hazard.cycle(daemon, job, hazard)
                 count -= 1
                 yield

@@ -12,12 +12,13 @@ from tests.support.jobs import Harmed, thread_states, wait_until
 
 # Jobs whose blocked calls the kernel restarts by itself. The others may see the one EINTR that the docs allow.
 VICTIMS = ("registers", "malloc-threads", "signals-2khz", "hammer", "nanosleep", "sigsuspend", "fork", "throw", "rseq")
+VICTIMS_WITH_LIBRARIES = ("registers+lib", "malloc+lib", "malloc-threads+interpose", "dlopen+lib", "nanosleep+lib")
 
 
 def attach_and_detach(daemon, job, hazard):
     """Says whether the daemon lived to the end."""
     with suppress(attachctl.Error), daemon.client() as client:
-        client.attach([job.pid], probes=hazard.probes, funcs=hazard.funcs, trust_seccomp=True)
+        client.attach([job.pid], **hazard.what, trust_seccomp=True)
         client.detach([job.pid])
         return True
     return False

@@ -9,7 +9,8 @@ import pytest
 
 from tests.gauntlet import kills, peers
 from tests.gauntlet.cycles import Refused
-from tests.gauntlet.hazards import BY_NAME, HAZARDS, run_cycles
+from tests.gauntlet.hazards import BY_NAME, run_cycles
+from tests.gauntlet.with_libraries import WITH_LIBRARIES
 from tests.support.daemons import Daemon
 from tests.support.jobs import Harmed
 
@@ -52,25 +53,28 @@ def main():
     parser.add_argument("--cycles", type=int, default=10_000, help="in all")
     parser.add_argument("--kills", type=int, default=1000, help="in all")
     parser.add_argument("--injections", type=int, default=16, help="for each peer and row")
+    parser.add_argument("--lib", action="store_true", help="load a library in each cycle")
     parser.add_argument("names", nargs="*", help="only these hazards")
     options = parser.parse_args()
-    hazards = [BY_NAME[name] for name in options.names] or HAZARDS
+    known = WITH_LIBRARIES if options.lib else BY_NAME
+    hazards = [known[name] for name in options.names or known]
+    victims = kills.VICTIMS_WITH_LIBRARIES if options.lib else kills.VICTIMS
     rows = defaultdict(lambda: defaultdict(Counter))
     with Daemon() as daemon:
         for hazard in hazards:
-            share = math.ceil(options.cycles / len(hazards))
+            share = math.ceil(options.cycles / len(hazards) / (10 if hazard.is_slow else 1))
             count(rows[hazard.group]["attachd"], hazard.name, share, lambda n, h=hazard: run_cycles(daemon, h, n))
     with Daemon() as daemon:
-        for name in kills.VICTIMS:
-            share = math.ceil(options.kills / len(kills.VICTIMS))
-            count(rows[KILLED]["attachd"], f"kills, {name}", share, lambda n, h=BY_NAME[name]: run_kills(daemon, h, n))
+        for name in victims:
+            share = math.ceil(options.kills / len(victims))
+            count(rows[KILLED]["attachd"], f"kills, {name}", share, lambda n, h=known[name]: run_kills(daemon, h, n))
     for group, row in rows.items():
         suitable = [hazard for hazard in hazards if hazard.group == group and hazard.for_peers]
         for peer in PEERS if suitable else ():
             row[peer].update(peers.outcome(peer, suitable[n % len(suitable)]) for n in range(options.injections))
 
-    columns = ("attachd", *PEERS)
-    print("| The job is |", " | ".join(columns), "|\n|" + "---|" * 5)
+    columns = ("attachd",) if options.lib else ("attachd", *PEERS)
+    print("| The job is |", " | ".join(columns), "|\n|" + "---|" * (len(columns) + 1))
     for group, row in rows.items():
         print(f"| {group} |", " | ".join(cell(row[column]) for column in columns), "|")
     return any(set(row["attachd"]) - {"fine"} for row in rows.values())

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.gauntlet.hazards import BY_NAME, run_cycles
+from tests.gauntlet.with_libraries import WITH_LIBRARIES
 from tests.support.daemons import Daemon
 from tests.support.jobs import Harmed
 
@@ -24,6 +25,8 @@ CAUGHT_BY = {
     "cleaning forks": "fork",
     "waiting for open calls": "inside-hook",
     "evaluating seccomp": "seccomp-memfd_create",
+    "looking for a safe point": "malloc+lib",
+    "holding up forks": "fork-and-load+lib",
 }
 
 
@@ -32,8 +35,14 @@ def test_no_harm(daemon, name):
     assert len(list(run_cycles(daemon, BY_NAME[name], CYCLES))) == CYCLES
 
 
+@pytest.mark.parametrize("name", WITH_LIBRARIES)
+def test_no_harm_with_a_library(daemon, name):
+    count = 1 if WITH_LIBRARIES[name].is_slow else 2
+    assert len(list(run_cycles(daemon, WITH_LIBRARIES[name], count))) == count
+
+
 @pytest.mark.parametrize("protection", CAUGHT_BY)
 def test_without_a_protection_its_program_is_harmed(protection):
     with Daemon(sabotage=[protection]) as daemon, pytest.raises(Harmed):
-        for _ in run_cycles(daemon, BY_NAME[CAUGHT_BY[protection]], 1000):
+        for _ in run_cycles(daemon, (BY_NAME | WITH_LIBRARIES)[CAUGHT_BY[protection]], 1000):
             pass

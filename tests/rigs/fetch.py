@@ -12,6 +12,11 @@ FROM_CONDA_FORGE = {f"driver-{version}": f"cuda-compat-impl={version}" for versi
 FROM_CONDA_FORGE["glibc-2.17"] = "sysroot_linux-64=2.17"
 FROM_CONDA_FORGE["libgcc"] = "libgcc"  # built for an old glibc, like the copies in conda and in wheels
 FROM_PYPI = {"cuda-headers": "nvidia-cuda-runtime>=13.2,<14", "nccl": "nvidia-nccl-cu13"}
+FROM_PYPI |= {
+    "cuda-crt": "nvidia-cuda-crt<14",
+    "cupti-13": "nvidia-cuda-cupti<14",
+    "cupti-12": "nvidia-cuda-cupti-cu12",
+}
 
 
 def fetch(name, command_for):

@@ -12,6 +12,7 @@ from pathlib import Path
 from attachd.attachment import cleanup, removal, selection
 from attachd.interposer import mapping
 from attachd.interposer.layout import HookFlag, HookKind
+from attachd.loading.safe_point import SafePoints
 from attachd.patching.journal import Journal
 from attachd.patching.patch import Patch
 from attachd.process.memory import Memory
@@ -100,7 +101,11 @@ FAULTS = {
     "wiping on fork": lambda: setattr(mapping, "_MADV_WIPEONFORK", 0),
     "cleaning forks": lambda: setattr(cleanup, "forks_of", lambda *_: []),
     "waiting for open calls": lambda: setattr(removal, "may_return", lambda *_: False),
-    "evaluating seccomp": lambda: setattr(seccomp.Policy, "allows", lambda *_: True),
+    "evaluating seccomp": lambda: setattr(seccomp.Policy, "allows", lambda *_, **__: True),
+    "looking for a safe point": lambda: setattr(SafePoints, "choose", lambda self: next(iter(self._pause.threads))),
+    "holding up forks": lambda: wrap(
+        selection.Selection, "_add_supporting", lambda add, *given: None if given[-1] == HookKind.FORK else add(*given)
+    ),
     "the stub's way home": lambda: wrap(
         x86_64.Stub, "assemble", lambda make, *rest: make(*rest)[:42].ljust(192, b"\xcc")
     ),

@@ -51,3 +51,14 @@ SUCCEEDS(cuMemUnmap) SUCCEEDS(cuModuleUnload) SUCCEEDS(cuGraphLaunch) SUCCEEDS(c
 SUCCEEDS(cuMemcpyHtoDAsync_v2_ptsz) SUCCEEDS(cuMemcpyBatchAsync_v2) SUCCEEDS(cuMemsetD32_v2) SUCCEEDS(cuMemsetD2D16Async)
 LAUNCHES(cuLaunchKernel, const char *handle) LAUNCHES(cuLaunchCooperativeKernel, const char *handle)
 LAUNCHES(cuLaunchKernelEx, __attribute__((unused)) void *config, const char *handle)
+
+/* Set by a simulated CUPTI, which hears of the real driver's calls by private means. */
+void (*on_any_call)(void);
+
+int cuCtxGetCurrent(void **context)
+{
+    *context = NULL;
+    if (on_any_call)
+        on_any_call();
+    return 0;
+}

@@ -1,0 +1,49 @@
+"""What can be checked about loading guests while the job runs on."""
+
+import resource
+
+from attachd import gpu_time
+from attachd.attachment.request import Request
+from attachd.interposer import limits, memfd
+from attachd.loading import linkage
+from attachd.loading.guest import Guest
+from attachd.loading.routes import homes_of
+from attachd.loading.runtime import Runtime
+from attachd.process import procfs
+from attachd.process.modules import Module, ProcessView
+from attachd.protocol.errors import CannotHook, CannotLoad, NothingToProbe, OutOfResources
+
+# A new thread's first malloc reserves 128 MiB for a moment, and keeps half.
+_ROOM_FOR_A_THREAD = 512 << 20
+
+
+def guests_for(view: ProcessView, request: Request) -> tuple[Guest, ...]:
+    return (*(gpu_time.guests_for(view, request.cupti) if request.gpu_time else ()), *request.guests)
+
+
+def check_guests(view: ProcessView, request: Request, guests: tuple[Guest, ...]) -> tuple[Runtime, dict[str, Module]]:
+    """Returns, for each function that a guest interposes on, the library that defines it."""
+    runtime, homes = Runtime.of(view), {}
+    if any(name.rpartition(":")[2] in ("fork", "__fork", "__libc_fork") for name in request.funcs):
+        raise CannotHook("attachd itself hooks fork while a library is loaded; record it in an attachment of its own")
+    for guest in guests:
+        linkage.check(guest.library, view, is_musl=runtime.is_musl)
+        if guest.interposes and runtime.is_musl:
+            raise CannotLoad(
+                "it runs on musl, where dlsym(RTLD_NEXT) finds nothing in a library loaded late; use --func"
+            )
+        if guest.interposes and not (homes := homes_of(guest, view)):
+            raise NothingToProbe(f"{guest.library.name} exports no function of the job's libraries; see `nm -D`")
+    _check_room(view, sum(guest.library.elf.end + guest.channel_size for guest in guests))
+    return runtime, homes
+
+
+def _check_room(view: ProcessView, size: int) -> None:
+    pid, allowed = view.process.pid, procfs.read_limits(view.directory)
+    space, descriptors = allowed[resource.RLIMIT_AS].soft, allowed[resource.RLIMIT_NOFILE].soft or 0
+    if space is not None and space - procfs.read_stat(view.directory).virtual_bytes < _ROOM_FOR_A_THREAD + size:
+        raise OutOfResources(
+            f"it has too little address space to spare for a library; use `prlimit --pid {pid} --as=unlimited`"
+        )
+    if descriptors - len(memfd.open_descriptors(view.directory)) < 2 * limits.SPARE_DESCRIPTORS:
+        raise OutOfResources(f"it has too few descriptors to spare for a library; use `prlimit --pid {pid} --nofile=N`")

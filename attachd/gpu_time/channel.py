@@ -1,0 +1,97 @@
+"""The daemon's end of channel.h."""
+
+import mmap
+import struct
+
+import numpy as np
+
+from attachd.protocol.framing import Json
+from attachd.protocol.text import from_job
+from attachd.recording.events import EVENT, Events, Field, HookDescription
+from attachd.recording.source import Note
+
+PROBE = "gpu_time"
+CHANNEL_EVENTS, NAME_BYTES = 65536, 4 << 20
+HEADER = np.dtype(
+    {
+        "names": ["head", "dropped", "name_bytes", "version", "tail"],
+        "formats": ["<u8"] * 5,
+        "offsets": [256, 264, 272, 280, 320],
+        "itemsize": 384,
+    }
+)
+NAMES_OFFSET = HEADER.itemsize + CHANNEL_EVENTS * EVENT.itemsize
+CHANNEL_SIZE = NAMES_OFFSET + NAME_BYTES
+
+_NAME = struct.Struct("<QQ")
+_CORRELATION = Field("correlation", "value", 16, 4)
+_PLACE = (Field("stream", "value", 8, 4), Field("device", "value", 12, 4), _CORRELATION)
+_KERNEL, _SIZE, _ON_DEVICE = Field("kernel", "kernel", 0, 8), Field("size", "bytes", 0, 8), {"track": "device"}
+HOOKS = [
+    HookDescription(0xF000, PROBE, "kernel", "CUPTI", "never", (_KERNEL, *_PLACE), _ON_DEVICE),
+    HookDescription(0xF001, PROBE, "copy", "CUPTI", "never", (_SIZE, *_PLACE), _ON_DEVICE),
+    HookDescription(0xF002, PROBE, "memset", "CUPTI", "never", (_SIZE, *_PLACE), _ON_DEVICE),
+    HookDescription(0xF003, PROBE, "launch", "CUPTI", "nonzero", (_CORRELATION,), {}),
+]
+_MAX_PLAUSIBLE_COUNT = 1 << 48
+_FAILURES = {
+    -1: "the loader does not know its CUPTI by that library's name; leave --gpu-time out",
+    15: "CUPTI cannot start (CUPTI_ERROR_NOT_INITIALIZED): there is no GPU, or the driver is older than CUPTI; "
+    "see `nvidia-smi`",
+    35: "the driver keeps profiling to administrators (CUPTI_ERROR_INSUFFICIENT_PRIVILEGES); leave --gpu-time out",
+    39: "another tool has subscribed to CUPTI in it, such as PyTorch's profiler (Kineto) or Nsight; "
+    "leave --gpu-time out",
+}
+
+
+def first_content(cupti: str) -> bytes:
+    return cupti.encode()[:255]
+
+
+class GpuTimeChannel:
+    descriptions = HOOKS
+
+    def __init__(self, memory: mmap.mmap) -> None:
+        self._memory = memory
+        self._header = np.frombuffer(memory, HEADER, 1)
+        self._events = np.frombuffer(memory, EVENT, CHANNEL_EVENTS, HEADER.itemsize)
+        self._tail = self._number("tail")
+        # An earlier daemon has counted what was lost until it last drained, and kept that where the job has no use.
+        self._counted = np.frombuffer(memory, "<u8", 1, HEADER.itemsize - 8)
+        self._lost_earlier = min(int(self._counted[0]), self._number("dropped"))
+        self._names_read = 0
+        self._is_damaged = False
+        self.dropped = 0
+
+    def drain(self) -> tuple[Events, list[Note]]:
+        head, dropped = self._number("head"), self._number("dropped")
+        self._is_damaged |= not 0 <= head - self._tail <= CHANNEL_EVENTS or dropped > _MAX_PLAUSIBLE_COUNT
+        if self._is_damaged:
+            return np.zeros(0, EVENT), []
+        events = self._events.take(np.arange(head - self._tail) + self._tail % CHANNEL_EVENTS, mode="wrap")
+        self._header["tail"] = self._tail = head
+        self._counted[0], self.dropped = dropped, max(dropped - self._lost_earlier, self.dropped)
+        names = self._new_names()
+        return events[np.isin(events["hook"], [hook.id for hook in HOOKS])], [("names", {"names": names})] * bool(names)
+
+    def describe(self) -> Json:
+        if self._is_damaged:
+            return {"active": False, "reason": "the job overwrote its buffer"}
+        return {"active": True, "reason": f"through CUPTI, API version {self._number('version')}"}
+
+    def explain(self, entry_result: int) -> str:
+        if entry_result == -2:
+            return "its CUPTI is older than CUDA 11.1's or newer than 13's, whose records we know; leave --gpu-time out"
+        return _FAILURES.get(entry_result, f"CUPTI answered with error {entry_result}; see cupti_result.h")
+
+    def _number(self, field: str) -> int:
+        return int(self._header[field][0])
+
+    def _new_names(self) -> list[Json]:
+        names, end = [], min(self._number("name_bytes"), NAME_BYTES)
+        while self._names_read + _NAME.size <= end:
+            start = NAMES_OFFSET + self._names_read + _NAME.size
+            kernel, length = _NAME.unpack_from(self._memory, start - _NAME.size)
+            names.append({"handle": kernel, "name": from_job(self._memory[start : min(start + length, CHANNEL_SIZE)])})
+            self._names_read += _NAME.size + (length + 7) // 8 * 8
+        return names

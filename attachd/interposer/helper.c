@@ -1,0 +1,193 @@
+/* The helper thread. It holds none of the job's locks, so it may wait for the loader for as long as that takes.
+ * Each step ends in a stage at which it waits for an order, and any daemon can give the next. */
+#include "waiting.h"
+
+#define CALL(type, function) ((type)HELPER->libc.function)
+
+static void copy_text(char *to, const char *from, size_t size)
+{
+    while (--size && from && *from)
+        *(volatile char *)to++ = *from++;
+    *to = 0;
+}
+
+/* A job may end by letting all its threads return. We must not be the one that keeps it alive. */
+static bool is_last_thread(void)
+{
+    enum { LINK_COUNT = 2, DOT_ENTRIES = 2, ENOENT = 2 };
+    uint64_t status[18];
+    if (system_call(SYS_READLINK, (long)"/proc/self/exe", (long)status, 1, 0) != -ENOENT)
+        return false; /* the main thread lives */
+    return system_call(SYS_STAT, (long)"/proc/self/task", (long)status, 0, 0) == 0 &&
+           status[LINK_COUNT] == DOT_ENTRIES + 2;
+}
+
+static bool await_order(enum stage stage, enum order order)
+{
+    enum { LONGEST_NAP = 1000000 };
+    STORE(HELPER->stage, stage);
+    for (long microseconds = 200;; microseconds += microseconds < LONGEST_NAP ? microseconds / 4 : 0) {
+        uint32_t given = LOAD(HELPER->order);
+        if (given >= order)
+            return true;
+        if (microseconds > LONGEST_NAP / 10 && is_last_thread())
+            return false;
+        nap(&HELPER->order, given, microseconds);
+    }
+}
+
+/* High up in the table, and open until the detach: the loader lists the library under this number's path. */
+static long create_file(const char *name)
+{
+    enum { CLOEXEC_AND_SEALING = 3, NOEXEC_SEAL = 8, EINVAL = 22, F_DUPFD_CLOEXEC = 1030 };
+    long low = system_call(SYS_MEMFD_CREATE, (long)name, CLOEXEC_AND_SEALING | NOEXEC_SEAL, 0, 0);
+    if (low == -EINVAL)
+        low = system_call(SYS_MEMFD_CREATE, (long)name, CLOEXEC_AND_SEALING, 0, 0);
+    if (low < 0 || low >= HELPER->lowest_descriptor)
+        return low;
+    long high = system_call(SYS_FCNTL, low, F_DUPFD_CLOEXEC, HELPER->lowest_descriptor, 0);
+    system_call(SYS_CLOSE, low, 0, 0, 0);
+    return high;
+}
+
+/* The first constructor that the loader runs, by which time its lists are whole again. */
+__attribute__((visibility("protected"))) void let_forks_go(void)
+{
+    STORE(HELPER->forks_held, 0);
+}
+
+static bool hold_forks(void)
+{
+    __atomic_store_n(&HELPER->forks_held, 1, __ATOMIC_SEQ_CST);
+    uint64_t began = ticks();
+    for (uint32_t running; (running = LOAD(HELPER->forks_running)); nap(&HELPER->forks_running, running, 500)) {
+        if (!LOAD(HELPER->forks_held) || ticks() - began > FORK_TICKS) {
+            let_forks_go();
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool fail(const char *reason)
+{
+    copy_text(HELPER->failure, reason ? reason : "the loader gave no reason", sizeof HELPER->failure);
+    return false;
+}
+
+static bool map_channel(struct guest *guest)
+{
+    enum { READ_AND_WRITE = 3, MAP_SHARED = 1, DIGITS = 16 };
+    long address = map_file(guest->channel_size, READ_AND_WRITE, MAP_SHARED, guest->files[CHANNEL]);
+    if (address < 0)
+        return fail("there is no room in its address space for the channel");
+    guest->channel = (uint64_t)address;
+    for (unsigned digit = 0; digit < DIGITS; digit++)
+        guest->argument[digit] = "0123456789abcdef"[guest->channel >> 4 * (DIGITS - 1 - digit) & 15];
+    guest->argument[DIGITS] = 0;
+    return true;
+}
+
+static void *find(const struct guest *guest, const char *name)
+{
+    return CALL(void *(*)(uint64_t, const char *), dlsym)(guest->handle, name);
+}
+
+static bool load(struct guest *guest)
+{
+    enum { RTLD_NOW = 2 };
+    STORE(HELPER->stage, LOADING);
+    if (!hold_forks())
+        return fail("one of its threads does not return from fork()");
+    guest->handle = CALL(uint64_t (*)(const char *, int), dlopen)(guest->path, RTLD_NOW);
+    let_forks_go();
+    if (!guest->handle)
+        return fail(CALL(const char *(*)(void), dlerror)());
+    if (guest->channel_size && !map_channel(guest))
+        return false;
+    if (!*guest->entry)
+        return true;
+    int (*entry)(const char *) = find(guest, guest->entry);
+    if (!entry)
+        return fail(CALL(const char *(*)(void), dlerror)());
+    STORE(HELPER->stage, ENTERING);
+    guest->entry_result = entry(guest->argument);
+    return !guest->entry_result || guest->entry_result == (int32_t)guest->entry_success;
+}
+
+static void leave(struct guest *guest)
+{
+    int (*exit)(void) = guest->handle && *guest->exit ? find(guest, guest->exit) : NULL;
+    if (exit) {
+        guest->exit_result = exit();
+        guest->has_exited = true;
+    }
+}
+
+static void list_signal_handlers(void)
+{
+    for (unsigned index = 0; index < sizeof HELPER->signal_handlers / sizeof(uint64_t); index++) {
+        uint64_t action[4];
+        if (system_call(SYS_RT_SIGACTION, index + 1, 0, (long)action, 8) == 0)
+            HELPER->signal_handlers[index] = action[0];
+    }
+}
+
+static void unload(struct guest *guest)
+{
+    if (!guest->handle || !guest->may_unload || !hold_forks())
+        return;
+    CALL(int (*)(uint64_t), dlclose)(guest->handle);
+    let_forks_go();
+    if (guest->channel)
+        system_call(SYS_MUNMAP, (long)guest->channel, (long)guest->channel_size, 0, 0);
+}
+
+static void in_reverse(enum stage stage, void (*step)(struct guest *), uint32_t count)
+{
+    STORE(HELPER->stage, stage);
+    while (count--)
+        step(&HELPER->guests[HELPER->current = count]);
+}
+
+static void *run_helper(void *unused)
+{
+    enum { PR_SET_NAME = 15 };
+    struct helper *helper = HELPER;
+    uint32_t count = helper->guest_count < MAX_GUESTS ? helper->guest_count : MAX_GUESTS;
+    helper->thread = this_thread();
+    system_call(SYS_PRCTL, PR_SET_NAME, (long)"attachd", 0, 0);
+    system_call(SYS_READLINK, (long)"/proc/thread-self", (long)helper->own_directory, sizeof helper->own_directory - 1, 0);
+    for (struct guest *guest = helper->guests; guest < helper->guests + count; guest++)
+        for (unsigned file = 0; file < GUEST_FILES; file++)
+            if (*guest->file_names[file])
+                guest->files[file] = create_file(guest->file_names[file]);
+
+    if (!await_order(AWAITING_FILES, LOAD_GUESTS))
+        return unused;
+    while (helper->current < count && LOAD(helper->order) == LOAD_GUESTS && load(&helper->guests[helper->current]))
+        helper->current++;
+    if (!await_order(LOADED, LEAVE))
+        return unused;
+    in_reverse(LEAVING, leave, count);
+    list_signal_handlers();
+    if (await_order(LEFT, UNLOAD))
+        in_reverse(UNLOADING, unload, count);
+    STORE(helper->stage, DONE);
+    return unused;
+}
+
+/* Runs on a thread of the job, at a point where that could have called pthread_create by itself. */
+void start_helper(void)
+{
+    enum { DETACHED = 1 };
+    uint64_t attributes[16], thread;
+    int *errno_location = CALL(int *(*)(void), errno_location)(), saved_errno = *errno_location;
+    CALL(int (*)(void *), attr_init)(attributes);
+    CALL(int (*)(void *, void *, size_t), attr_setstack)(attributes, (char *)HELPER + HELPER_STACK, HELPER_STACK_SIZE);
+    CALL(int (*)(void *, int), attr_setdetachstate)(attributes, DETACHED);
+    HELPER->start_result =
+        CALL(int (*)(void *, void *, void *(*)(void *), void *), pthread_create)(&thread, attributes, run_helper, NULL);
+    *errno_location = saved_errno;
+    STORE(HELPER->gate_closed, 0);
+}

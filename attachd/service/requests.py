@@ -1,0 +1,53 @@
+"""Turns the parameters of Attach into a request."""
+
+from attachd import probes
+from attachd.attachment.request import Request
+from attachd.loading.guest import Guest
+from attachd.process.access import Caller
+from attachd.protocol import MAX_FUNCS, MAX_SECONDS
+from attachd.protocol.errors import InvalidRequest
+from attachd.service.parameters import Parameters
+from attachd.service.uploads import Uploads
+
+_MAX_ENTRY_BYTES, _MAX_ARGUMENT_BYTES = 255, 4095
+
+
+def parse_request(given: Parameters, caller: Caller, uploads: Uploads) -> Request:
+    """Blocks while it reads the uploads."""
+    names, funcs, seconds = given.strings("probes"), given.strings("funcs") or [], given.number("seconds")
+    gpu_time = given.flag("gpu_time")
+    probes.named(names or [])
+    if len(funcs) > MAX_FUNCS:
+        raise InvalidRequest(f"that is {len(funcs)} functions; ask for {MAX_FUNCS} at most")
+    if seconds is not None and not 0 < seconds <= MAX_SECONDS:
+        raise InvalidRequest("the duration must be above zero, and a year at most")
+    if given.has("cupti") and not gpu_time:
+        raise InvalidRequest("--cupti is for --gpu-time; give that too")
+    guests = _users_guest(given, uploads)
+    if names == [] and not (funcs or guests or gpu_time):
+        raise InvalidRequest("nothing was asked for; name a probe or a function, or leave probes out")
+    return Request(
+        owner=caller,
+        probes=[] if names is None and given.has("library") else names,
+        funcs=funcs,
+        seconds=seconds,
+        trust_seccomp=given.flag("trust_seccomp"),
+        ends_with_client=given.flag("until_disconnect"),
+        guests=guests,
+        gpu_time=gpu_time,
+        cupti=uploads.library(given.integer("cupti")) if given.has("cupti") else None,
+    )
+
+
+def _users_guest(given: Parameters, uploads: Uploads) -> tuple[Guest, ...]:
+    entry, argument, interposes = given.text("entry"), given.text("argument"), given.flag("interpose")
+    if not given.has("library"):
+        if entry or argument or interposes:
+            raise InvalidRequest("--entry, --lib-arg and --interpose are about a library; name one with --lib")
+        return ()
+    if len(entry.encode()) > _MAX_ENTRY_BYTES or len(argument.encode()) > _MAX_ARGUMENT_BYTES:
+        raise InvalidRequest(
+            f"an entry's name may have {_MAX_ENTRY_BYTES} bytes, and its argument {_MAX_ARGUMENT_BYTES}; "
+            "pass a file's path instead"
+        )
+    return (Guest.of_user(uploads.library(given.integer("library")), entry, argument, interposes=interposes),)

@@ -1,0 +1,58 @@
+"""The files that one connection has handed over, and who may load which."""
+
+import hashlib
+from contextlib import suppress
+from itertools import count
+
+from attachd.loading.library import Library, Upload
+from attachd.process.access import Caller
+from attachd.protocol.errors import InvalidRequest, LimitReached, PermissionDenied
+from attachd.service.config import Libraries
+
+_KEPT = 4
+
+
+class Uploads:
+    """Its methods block."""
+
+    def __init__(self, rules: Libraries, caller: Caller) -> None:
+        self._rules, self._caller = rules, caller
+        self._files: dict[int, Upload] = {}
+        self._numbers = count(1)
+
+    def create(self, name: str, size: int) -> tuple[int, Upload]:
+        if not self._rules.allowed:
+            self.require_own_code(name)
+        if not 0 < size <= (limit := self._rules.library_bytes):
+            raise LimitReached(f"{name[:80]} has {size:,} bytes, and the limit is {limit:,} (library_bytes); strip it")
+        number = next(self._numbers)
+        self._files.pop(number - _KEPT, None)
+        self._files[number] = Upload(name, size)
+        return number, self._files[number]
+
+    def file(self, number: int) -> Upload:
+        if number not in self._files:
+            raise InvalidRequest(f"this connection has no upload {number}; call CreateUpload first")
+        self._files[number].seal()
+        return self._files[number]
+
+    def library(self, number: int) -> Library:
+        file = self.file(number)
+        if not any(_hash_of(entry) == file.sha256 for entry in self._rules.allowed if not self._caller.is_admin):
+            self.require_own_code(f"{file.name} (sha256 {file.sha256})")
+        return Library(file)
+
+    def require_own_code(self, what: str) -> None:
+        if not self._caller.is_admin and not self._rules.users_may_load_their_own:
+            raise PermissionDenied(
+                f"only root may load {what[:200]} through this daemon; run as root, "
+                "or ask the administrator to list it under [libraries] in attachd.toml"
+            )
+
+
+def _hash_of(entry: str) -> str:
+    with suppress(OSError):
+        if entry.startswith("/"):
+            with open(entry, "rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+    return entry

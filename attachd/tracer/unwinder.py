@@ -1,0 +1,109 @@
+"""Walks the stack of a stopped thread exactly, where a scan would trip over the words of calls that have returned."""
+
+import operator
+from collections.abc import Callable
+from contextlib import suppress
+from typing import NamedTuple
+
+from attachd.process.call_frames import BadFrames, Cursor, Row, find_row
+from attachd.process.elf import BadElf, LoadedElf
+from attachd.process.maps import Maps
+from attachd.process.memory import Memory
+from attachd.tracer.x86_64 import DWARF_PC, DWARF_SP, Registers
+
+_MAX_FRAMES = 1000
+_OPERATORS: dict[int, Callable[[int, int], int]] = {
+    0x1A: operator.and_,
+    0x1C: operator.sub,
+    0x1E: operator.mul,
+    0x22: operator.add,
+    0x24: lambda value, bits: value << bits % 64,
+    0x2A: operator.ge,
+}
+
+
+class Frame(NamedTuple):
+    pc: int  # within the call, for all but an interrupted frame
+    row: Row | None
+
+
+class Walk(NamedTuple):
+    frames: list[Frame]  # the innermost first
+    # If the walk did not reach the thread's first frame: the stack from here up is unknown.
+    gap_at: int | None
+
+
+class Unwinder:
+    """For one pause: it remembers what it has looked up."""
+
+    def __init__(self, memory: Memory, maps: Maps) -> None:
+        self._memory, self._maps = memory, maps
+        self._rows: dict[int, Row | None] = {}
+        self._objects: dict[int, LoadedElf | None] = {}
+
+    def walk(self, thread: Registers) -> Walk:
+        registers, frames, is_return = thread.by_dwarf_number(), [], False
+        for _ in range(_MAX_FRAMES):
+            pc = registers[DWARF_PC] - is_return
+            frames.append(Frame(pc, row := self._row(pc)))
+            if row is None:
+                break
+            if (rule := row.saved.get(row.return_register)) and rule.kind == "lost":
+                return Walk(frames, None)
+            try:
+                caller = self._caller(row, registers)
+            except (OSError, BadFrames, LookupError):
+                break
+            if not caller[DWARF_PC]:
+                return Walk(frames, None)
+            if caller[DWARF_SP] < registers[DWARF_SP] and not row.is_signal_frame:
+                break
+            registers, is_return = caller, not row.is_signal_frame
+        return Walk(frames, registers[DWARF_SP])
+
+    def _caller(self, row: Row, registers: dict[int, int]) -> dict[int, int]:
+        base = self._evaluate(row.code, registers, []) if row.code else registers[row.register] + row.offset
+        caller = registers | {DWARF_SP: base}
+        for register, rule in row.saved.items():
+            if rule.kind == "at":
+                caller[register] = self._memory.word(base + rule.operand)
+            elif rule.kind == "by":
+                caller[register] = self._memory.word(self._evaluate(rule.code, registers, [base]))
+            elif rule.kind == "in" and rule.operand in registers:
+                caller[register] = registers[rule.operand]
+        if row.return_register not in row.saved:
+            raise BadFrames
+        return caller | {DWARF_PC: caller[row.return_register]}
+
+    def _evaluate(self, code: bytes, registers: dict[int, int], stack: list[int]) -> int:
+        """The few of DWARF's DW_OP_* that signal frames, PLTs and realigned stacks use."""
+        program = Cursor(code)
+        while program:
+            opcode = program.fixed("B")
+            if 0x30 <= opcode < 0x50:
+                stack.append(opcode - 0x30)
+            elif 0x70 <= opcode < 0x90:
+                stack.append(registers[opcode - 0x70] + program.leb(signed=True))
+            elif opcode == 0x06:
+                stack.append(self._memory.word(stack.pop()))
+            elif opcode == 0x23:
+                stack.append(stack.pop() + program.leb())
+            else:
+                right = stack.pop()
+                stack.append(_OPERATORS[opcode](stack.pop(), right) % 2**64)
+        return stack[-1]
+
+    def _row(self, pc: int) -> Row | None:
+        if pc not in self._rows:
+            elf = self._object_at(pc)
+            self._rows[pc] = find_row(self._memory.read, elf, pc) if elf else None
+        return self._rows[pc]
+
+    def _object_at(self, pc: int) -> LoadedElf | None:
+        if not (head := self._maps.head_of(pc)):
+            return None
+        if head.start not in self._objects:
+            self._objects[head.start] = None
+            with suppress(OSError, BadElf):
+                self._objects[head.start] = LoadedElf(self._memory.read, head.start)
+        return self._objects[head.start]

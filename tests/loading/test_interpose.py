@@ -1,0 +1,106 @@
+"""`--interpose`: LD_PRELOAD after the fact."""
+
+import os
+import subprocess
+import time
+from pathlib import Path
+
+import pytest
+
+import attachctl
+from tests.rigs.fetch import DRIVERS
+from tests.support import rigs
+from tests.support.build import WARNINGS, ZIG
+from tests.support.guests import guest, host, notes
+from tests.support.jobs import traces_of_attachd, wait_until
+
+EXAMPLE = Path(__file__).parents[2] / "examples/count_launches.c"
+
+
+@pytest.fixture
+def job(cleanup, tmp_path):
+    return cleanup.enter_context(host(tmp_path))
+
+
+def answers(job):
+    return [int(job.ask(line)) for line in ("twice 1", "cached 2", "parent")]
+
+
+def test_calls_go_to_the_library_and_its_own_to_the_real_function(daemon, job):
+    job.ask("time")
+    target = daemon.attach(job.pid, library=guest("-DINTERPOSES"), interpose=True, funcs=["twice"])
+    patchers = {hook["name"]: hook["patcher"] for hook in target["probes"]["interpose"]["hooks"]}
+    assert patchers == {"twice": "inline", "getppid": "inline", "time": "got"}
+    assert (answers(job), job.ask("time")) == ([2002, 2004, -os.getpid()], "1234")
+    target = daemon.detach(job.pid)
+    assert target["state"] == "detached" and not traces_of_attachd(job.pid)
+    assert answers(job) == [2, 4, os.getpid()] and int(job.ask("time")) > 1234
+    assert [(event["arg0"], event["result"]) for event in daemon.events(target, "twice")] == [(1, 2002), (2, 2004)]
+
+
+def test_without_the_option_nothing_is_routed(daemon, job):
+    daemon.attach(job.pid, library=guest("-DINTERPOSES"))
+    assert answers(job) == [2, 4, os.getpid()]
+    daemon.detach(job.pid)
+
+
+def test_the_library_outlasts_a_call_that_is_inside_it(daemon, job):
+    daemon.attach(job.pid, library=guest("-DINTERPOSES"), interpose=True, funcs=["twice"])
+    job.ask("background -1")
+    wait_until(lambda: daemon.inspect(job.pid)["in_flight"])
+    target = daemon.try_detach(job.pid)
+    assert target["state"] == "draining" and "has not yet returned from twice" in target["reason"]
+    assert job.ask("twice 1") == "2" and notes(job)[-1] == "attached "
+    job.release.touch()
+    assert job.expect("ok returned") == "1998"
+    daemon.wait_for(job.pid, "detached")
+    assert notes(job)[-1] == "destroyed first"
+
+
+def test_the_example_counts_launches_through_pointers_cached_from_the_real_driver(daemon, start, tmp_path):
+    include = daemon.run("include-dir").stdout.strip()
+    built = tmp_path / "count_launches.so"
+    subprocess.run(
+        [
+            *ZIG,
+            "cc",
+            "-target",
+            "x86_64-linux-gnu.2.17",
+            *WARNINGS,
+            "-O2",
+            "-shared",
+            "-fPIC",
+            f"-I{include}",
+            EXAMPLE,
+            "-o",
+            built,
+        ],
+        check=True,
+    )
+    job = start("cuda_launches.py", rigs.real_driver(DRIVERS[-1]))
+    results = job.ask("1000")
+    daemon.attach(job.pid, library=built, interpose=True, argument=f"{tmp_path}/count", probes=["cuda"])
+    assert job.ask("1000") == results
+    target = daemon.detach(job.pid)
+    assert job.ask("1000") == results
+    assert (target["state"], (tmp_path / "count").read_text()) == ("detached", "1000\n")
+    assert daemon.calls(target)["cuLaunchKernel"]["count"] == 1000
+
+
+def test_libfaketime_moves_the_clock_until_the_detach(daemon, start, tmp_path):
+    faketime = rigs.system_file("**/faketime/libfaketime.so.1", "libfaketime")
+    job = start("ctypes_caller.py", env={"FAKETIME": "+365d", "FAKETIME_DISABLE_SHM": "1", "DONT_FAKE_MONOTONIC": "1"})
+
+    def days_ahead():
+        return round((float(job.ask("__import__('time').time()")) - time.time()) / 86400)
+
+    assert days_ahead() == 0
+    daemon.attach(job.pid, library=faketime, interpose=True)
+    assert days_ahead() == 365
+    assert daemon.try_detach(job.pid)["state"] == "resident"
+    assert days_ahead() == 0
+
+
+def test_another_allocator_is_refused(daemon, job):
+    with pytest.raises(attachctl.Error, match="is an allocator"):
+        daemon.attach(job.pid, library=rigs.system_file("**/libjemalloc.so.2", "libjemalloc2"), interpose=True)
