@@ -100,7 +100,9 @@ class Hosting:
 
     async def _start_helper(self, plan: Plan, pauser: Pauser) -> None:
         assert plan.runtime
-        patience = Patience(self._process, _MAX_SECONDS_BETWEEN_TRIES)
+        # A job of many threads, whose pauses are long, still gets to run for most of the time.
+        between = min(max(3 * pauser.longest_pause_ms / 1000, 0.005), _MAX_SECONDS_BETWEEN_TRIES)
+        patience = Patience(self._process, between)
         while True:
             try:
                 return await pauser.run(

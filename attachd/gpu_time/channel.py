@@ -41,6 +41,7 @@ _FAILURES = {
     35: "the driver keeps profiling to administrators (CUPTI_ERROR_INSUFFICIENT_PRIVILEGES); leave --gpu-time out",
     39: "another tool has subscribed to CUPTI in it, such as PyTorch's profiler (Kineto) or Nsight; "
     "leave --gpu-time out",
+    999: "CUPTI cannot start (CUPTI_ERROR_UNKNOWN), which is also its answer without a GPU; see `nvidia-smi`",
 }
 
 

@@ -155,6 +155,8 @@ __attribute__((noinline)) static long begin_routed_call(const struct hook *hook,
 
 __attribute__((noinline)) static long begin_support_call(const struct hook *hook, struct frame *frame)
 {
+    if (hook->kind == GATE || hook->kind == FORK || hook->kind == MARK_VFORK)
+        pass_gate(frame->link.return_address);
     if (hook->kind == FIND_OBJECT) {
         answer_find_object(frame);
     } else if (hook->kind == MARK_VFORK && ALIVE) {
@@ -164,8 +166,6 @@ __attribute__((noinline)) static long begin_support_call(const struct hook *hook
         frame->site = frame->link.return_address;
         open_call(frame, 0); /* if the table is full, the call that is being unwound keeps us mapped */
         return 0;
-    } else if (hook->kind == GATE) {
-        pass_gate(frame->link.return_address);
     } else if (hook->kind == FORK) {
         begin_fork(this_thread());
         frame->site = frame->link.return_address;

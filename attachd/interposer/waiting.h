@@ -32,7 +32,7 @@ static inline void wait_while_closed(uint32_t *closed, uint64_t patience)
 /* A busy thread waits here, outside the allocator and the loader, for the daemon to come and borrow it. */
 static inline void pass_gate(uint64_t caller)
 {
-    if (!ALIVE || !LOAD(HELPER->gate_closed))
+    if (!HELPER || !ALIVE || !LOAD(HELPER->gate_closed))
         return;
     for (unsigned index = 0; index < MAX_RUNTIME_SPANS; index++)
         if (contains(&HELPER->runtime[index], caller))

@@ -11,6 +11,7 @@ from attachd.protocol.errors import CannotLoad
 
 _ALLOCATOR_ENTRIES = ("malloc", "free", "calloc", "realloc")
 _LOADER_ENTRIES = ("dlopen", "dlmopen", "dlclose", "dlsym")
+_SPAWNING_ENTRIES = ("posix_spawn", "posix_spawnp", "system", "popen")
 # These call back into the job with something half done.
 _CALLING_BACK = ("fork", "dl_iterate_phdr", "exit", *_LOADER_ENTRIES)
 _GLIBC_SETXID, _MUSL_SYNCCALL = 33, 34
@@ -63,7 +64,7 @@ class Runtime:
         others = [loader, allocator, required("pthread_create")[0], *(m for m in searched if m.name == "libucm.so.0")]
         forbidden = [m for m in dict.fromkeys(others) if m and m not in c_library and not m.is_program]
         gates = [first(name, [allocator]) for name in (*_ALLOCATOR_ENTRIES, "_Znwm")]
-        gates += [first(name, c_library) for name in _LOADER_ENTRIES]
+        gates += [first(name, c_library) for name in (*_LOADER_ENTRIES, *_SPAWNING_ENTRIES)]
         _check_host(view)
         return cls(
             is_musl=loader is None,

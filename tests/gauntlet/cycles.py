@@ -81,6 +81,15 @@ def leaving_the_library_in_forks(daemon, job, hazard):
     leaving_the_library(daemon, job, hazard, allowed="in its fork")
 
 
+def perhaps_refusing(daemon, job, hazard):
+    """For a job that is at a safe point for only a few hundredths of its time."""
+    try:
+        plain(daemon, job, hazard)
+    except Refused as refusal:
+        assert "surely outside" in str(refusal)
+        check_clean(job)
+
+
 def long_enough_to_follow(daemon, job, hazard):
     attach(daemon, job, hazard)
     job.ask("take-your-time")

@@ -16,7 +16,7 @@ from tests.gauntlet import cycles
 from tests.rigs.fetch import DRIVERS
 from tests.support import rigs
 from tests.support.build import TARGETS, build, simulated_driver
-from tests.support.jobs import Job
+from tests.support.jobs import PATIENCE, Job
 from tests.support.rigs import MPI_ENVIRONMENT
 
 NOBODY = 65534
@@ -257,11 +257,12 @@ HAZARDS = [
 BY_NAME = {hazard.name: hazard for hazard in HAZARDS}
 
 
-def run_cycles(daemon, hazard, count):
+def run_cycles(daemon, hazard, count, patience=PATIENCE):
     """Yields after each cycle. The job first answers unattached, as a control."""
     while count:
         with hazard.started() as job:
             job.ask()
+            job.patience = patience
             last = max(count - hazard.cycles_a_job, 0)
             while count > last and job.process.returncode is None:
                 hazard.cycle(daemon, job, hazard)

@@ -53,6 +53,7 @@ def main():
     parser.add_argument("--cycles", type=int, default=10_000, help="in all")
     parser.add_argument("--kills", type=int, default=1000, help="in all")
     parser.add_argument("--injections", type=int, default=16, help="for each peer and row")
+    parser.add_argument("--each-step", action="store_true", help="also kill the daemon once at each of its steps")
     parser.add_argument("--lib", action="store_true", help="load a library in each cycle")
     parser.add_argument("names", nargs="*", help="only these hazards")
     options = parser.parse_args()
@@ -68,6 +69,9 @@ def main():
         for name in victims:
             share = math.ceil(options.kills / len(victims))
             count(rows[KILLED]["attachd"], f"kills, {name}", share, lambda n, h=known[name]: run_kills(daemon, h, n))
+    for name in victims if options.each_step else ():
+        with Daemon(sabotage=["dying"]) as daemon, known[name].started() as job:
+            rows[KILLED]["attachd"]["fine"] += kills.at_each_step(daemon, job, known[name], "dying")
     for group, row in rows.items():
         suitable = [hazard for hazard in hazards if hazard.group == group and hazard.for_peers]
         for peer in PEERS if suitable else ():

@@ -7,6 +7,7 @@ import pytest
 
 from tests.gauntlet import kills
 from tests.gauntlet.hazards import BY_NAME
+from tests.gauntlet.with_libraries import WITH_LIBRARIES
 from tests.support import rigs
 from tests.support.daemons import Daemon
 from tests.support.jobs import Harmed, traces_of_attachd, wait_until
@@ -29,11 +30,12 @@ def test_without_its_way_home_the_stub_harms_the_job():
         kills.at_each_step(daemon, job, BY_NAME["registers"], *faults)
 
 
-@pytest.mark.parametrize("name", kills.VICTIMS)
+@pytest.mark.parametrize("name", [*kills.VICTIMS, *kills.VICTIMS_WITH_LIBRARIES])
 def test_sigkill_at_random_moments(own_daemon, name):
-    with BY_NAME[name].started() as job:
+    hazard = (BY_NAME | WITH_LIBRARIES)[name]
+    with hazard.started() as job:
         for _ in range(3):
-            kills.at_a_random_moment(own_daemon, job, BY_NAME[name])
+            kills.at_a_random_moment(own_daemon, job, hazard)
         assert not traces_of_attachd(job.pid)
 
 

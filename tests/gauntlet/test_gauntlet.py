@@ -44,5 +44,5 @@ def test_no_harm_with_a_library(daemon, name):
 @pytest.mark.parametrize("protection", CAUGHT_BY)
 def test_without_a_protection_its_program_is_harmed(protection):
     with Daemon(sabotage=[protection]) as daemon, pytest.raises(Harmed):
-        for _ in run_cycles(daemon, (BY_NAME | WITH_LIBRARIES)[CAUGHT_BY[protection]], 1000):
+        for _ in run_cycles(daemon, (BY_NAME | WITH_LIBRARIES)[CAUGHT_BY[protection]], 1000, patience=10):
             pass

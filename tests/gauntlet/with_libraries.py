@@ -100,7 +100,7 @@ HAZARDS = [
     ),
     *(
         loading("under signals; on an unusual stack", name)
-        for name in ("signals-2khz", "signals-50khz", "handler", "stack-ends", "coroutine")
+        for name in ("signals-2khz", "signals-50khz", "stack-ends", "coroutine")
     ),
     *(
         loading("starting threads; no main thread; unwinding", name)
@@ -121,6 +121,7 @@ HAZARDS = [
         loading("another user's; container; seccomp; MDWE", name)
         for name in ("another-user", "seccomp-harmless", "no-write-execute")
     ),
+    loading("nearly always in a signal handler (may refuse)", "handler", cycle=cycles.perhaps_refusing),
     loading(REFUSED, "deadlocked", cycle=cycles.refusing, refusal="NoSafeMoment", is_slow=True),
     *(loading(REFUSED, name, cycle=cycles.refusing, refusal="CannotLoad") for name in ("static", "container")),
     *(

@@ -79,6 +79,25 @@ def test_names_and_memory_agree_with_torch(daemon, start):
     assert ours and ours <= set(json.loads(job.ask("names")))
 
 
+def test_gpu_time_agrees_with_torch_profiler_and_makes_way_for_it(daemon, start):
+    if not importlib.util.find_spec("torch"):
+        pytest.skip("needs torch with CUDA: run `make test-gpu`")
+    job = start("gpu_launches.py", "torch")
+    result, counts = job.ask("run"), []
+    for _ in range(2):
+        daemon.attach(job.pid, gpu_time=True)
+        assert job.ask("run") == result
+        target = daemon.try_detach(job.pid)
+        assert (target["state"], target["dropped"]) == ("resident", 0)
+        launches = {event["correlation"]: event for event in daemon.events(target, "launch")}
+        kernels = daemon.events(target, "kernel")
+        assert all(
+            each["duration"] and each["start"] > launches[each["correlation"]]["start"] - 1e5 for each in kernels
+        )
+        counts.append(len(kernels))
+    assert counts == [int(job.ask("profile"))] * 2
+
+
 def test_nccl_and_graphs_on_the_card(daemon, start):
     if not importlib.util.find_spec("torch"):
         pytest.skip("needs torch with CUDA: run `make test-gpu`")

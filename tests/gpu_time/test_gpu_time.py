@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from attachctl._demo.story import has_gpu
 from attachd.gpu_time import channel
 from tests.rigs.fetch import DRIVERS
 from tests.support import rigs
@@ -119,12 +120,12 @@ def test_a_job_without_cupti_gets_the_toolkits_once(daemon, start, tmp_path):
 
 @pytest.mark.parametrize("major", [12, 13])
 def test_the_real_cupti_refuses_without_a_gpu_and_the_job_goes_on(daemon, start, major):
-    if Path("/dev/nvidiactl").exists():
+    if has_gpu():
         pytest.skip("this is about a machine without a GPU; `make test-gpu` has the other case")
     job = start("ctypes_caller.py", rigs.real_driver(DRIVERS[-1]), rigs.fetched(f"cupti-{major}", "**/libcupti.so.*"))
     answer = job.ask("lib.cuInit(0)")
     target = daemon.try_attach(job.pid, gpu_time=True)
-    assert target["state"] == "refused" and "CUPTI_ERROR_NOT_INITIALIZED" in target["error"]["message"]
+    assert target["state"] == "refused" and "CUPTI cannot start" in target["error"]["message"]
     assert job.ask("lib.cuInit(0)") == answer and not traces_of_attachd(job.pid)
 
 
@@ -176,7 +177,11 @@ def test_our_declarations_match_the_headers(major, tmp_path):
     }
     claims += [f"(int){ours} == (int)CUPTI_{theirs}" for ours, theirs in constants.items()]
     claims += ["CUPTI_API_VERSION >= OLDEST_VERSION && CUPTI_API_VERSION <= NEWEST_VERSION"]
-    claims += ["CUPTI_ERROR_NOT_INITIALIZED == 15", "CUPTI_ERROR_INSUFFICIENT_PRIVILEGES == 35"]
+    claims += [
+        "CUPTI_ERROR_NOT_INITIALIZED == 15",
+        "CUPTI_ERROR_UNKNOWN == 999",
+        "CUPTI_ERROR_INSUFFICIENT_PRIVILEGES == 35",
+    ]
     claims += [
         f"sizeof(struct channel) == {channel.CHANNEL_SIZE}",
         f"offsetof(struct channel, names) == {channel.NAMES_OFFSET}",

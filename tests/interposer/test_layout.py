@@ -1,16 +1,39 @@
+import ctypes
 import random
 import subprocess
 
 import pytest
 from iced_x86 import Decoder, InstructionInfoFactory, RegisterExt
 
-from attachd.interposer import layout
+from attachd.interposer import helper, layout
 from attachd.interposer.image import LIBRARY, load_image
 from attachd.interposer.placement import Placer
 from attachd.process.elf import PF_X, PT_LOAD, LoadedElf
 from attachd.protocol.errors import OutOfResources
 from attachd.recording import events
 from tests.support.build import ZIG
+
+
+def assert_in_c(header, facts):
+    source = f'#include <stddef.h>\n#include "{header}"\n'
+    source += "".join(f'_Static_assert(({left}) == {right}, "");\n' for left, right in facts.items())
+    command = [*ZIG, "cc", "-xc", f"-I{LIBRARY.parent}", "-S", "-o", "-", "-"]
+    result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+
+
+def test_the_helpers_header_and_its_mirror_agree():
+    facts = {name: value for name, value in vars(helper).items() if name.isupper() and type(value) is int}
+    facts["HELPER_STACK + HELPER_STACK_SIZE"] = facts.pop("REGION_SIZE")
+    del facts["PAGE"]
+    facts |= {member.name: member.value for kind in (helper.Order, helper.Stage, helper.File) for member in kind}
+    for name, record in {"helper": helper.Block, "guest": helper.GuestBlock, "route": helper.RouteEntry}.items():
+        facts[f"sizeof(struct {name})"] = ctypes.sizeof(record)
+        facts |= {f"offsetof(struct {name}, {member})": getattr(record, member).offset for member, _ in record._fields_}
+    assert_in_c(
+        "helper.h",
+        facts | {"sizeof(struct helper) <= STATE_OFFSET": 1, "offsetof(struct helper, saved_sp)": "SAVED_SP"},
+    )
 
 
 def test_the_header_and_its_mirror_agree():
@@ -39,11 +62,7 @@ def test_the_header_and_its_mirror_agree():
         "PRIVATE_OFFSET + sizeof(struct private) <= ALIVE_OFFSET": 1,
         "SHARED_OFFSET + sizeof(struct shared) <= EVENTS_OFFSET": 1,
     }
-    source = '#include <stddef.h>\n#include "layout.h"\n'
-    source += "".join(f'_Static_assert(({left}) == {right}, "");\n' for left, right in facts.items())
-    command = [*ZIG, "cc", "-xc", f"-I{LIBRARY.parent}", "-S", "-o", "-", "-"]
-    result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
+    assert_in_c("layout.h", facts)
 
 
 def test_the_interposer_needs_no_loader_and_touches_no_vector_register():

@@ -9,7 +9,7 @@ import signal
 import sys
 from pathlib import Path
 
-from attachd.attachment import cleanup, removal, selection
+from attachd.attachment import cleanup, hosting, removal, selection
 from attachd.interposer import mapping
 from attachd.interposer.layout import HookFlag, HookKind
 from attachd.loading.safe_point import SafePoints
@@ -83,6 +83,11 @@ def without_register_restore():
     wrap(remote.BorrowedThread, "give_back", give_back)
 
 
+def without_safe_points():
+    SafePoints.choose = lambda self: next(iter(self._pause.threads))
+    hosting.LOAD_SECONDS = 2
+
+
 FAULTS = {
     "dying": dying,
     "failing": failing,
@@ -102,7 +107,7 @@ FAULTS = {
     "cleaning forks": lambda: setattr(cleanup, "forks_of", lambda *_: []),
     "waiting for open calls": lambda: setattr(removal, "may_return", lambda *_: False),
     "evaluating seccomp": lambda: setattr(seccomp.Policy, "allows", lambda *_, **__: True),
-    "looking for a safe point": lambda: setattr(SafePoints, "choose", lambda self: next(iter(self._pause.threads))),
+    "looking for a safe point": without_safe_points,
     "holding up forks": lambda: wrap(
         selection.Selection, "_add_supporting", lambda add, *given: None if given[-1] == HookKind.FORK else add(*given)
     ),

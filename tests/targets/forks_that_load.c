@@ -16,7 +16,7 @@ int main(int argc, char **argv)
     for (int status, objects = 0;; answer_if_asked()) {
         pid_t child = fork();
         if (child == 0) {
-            alarm(20);
+            alarm(10);
             dl_iterate_phdr(count, &objects);
             _exit(objects > 2 && dlopen(argv[1], RTLD_NOW) ? 5 : 6);
         }

@@ -122,7 +122,7 @@ static void *new_record(CUpti_ActivityKind kind, const char *call)
     record->start = ns ? now + 1000000 : 0, record->end = record->start + ns; \
     record->streamId = stream, record->deviceId = 1, record->correlationId = correlation
 
-void run_kernel(const char *name, int ns, int stream) { RUN(KERNEL, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, "cuLaunchKernel"); record->name = name; }
+void run_kernel(const char *name, int ns, int stream) { RUN(KERNEL, CUPTI_ACTIVITY_KIND_CONCURRENT_KERNEL, "cuLaunchKernel"); record->name = strdup(name); }
 void run_copy(int bytes, int ns, int stream) { RUN(COPY, CUPTI_ACTIVITY_KIND_MEMCPY, "cuMemcpyHtoDAsync_v2"); record->bytes = bytes; }
 void run_peer_copy(int bytes, int ns, int stream) { RUN(PEER_COPY, CUPTI_ACTIVITY_KIND_MEMCPY2, "cuMemcpyPeer"); record->bytes = bytes; }
 void run_memset(int bytes, int ns, int stream) { RUN(MEMSET, CUPTI_ACTIVITY_KIND_MEMSET, "cuMemsetD8Async"); record->bytes = bytes; }
