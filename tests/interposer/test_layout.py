@@ -1,6 +1,7 @@
 import ctypes
 import random
 import subprocess
+import tempfile
 
 import pytest
 from iced_x86 import Decoder, InstructionInfoFactory, RegisterExt
@@ -18,7 +19,8 @@ def assert_in_c(header, facts):
     source = f'#include <stddef.h>\n#include "{header}"\n'
     source += "".join(f'_Static_assert(({left}) == {right}, "");\n' for left, right in facts.items())
     command = [*ZIG, "cc", "-xc", f"-I{LIBRARY.parent}", "-S", "-o", "-", "-"]
-    result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+    with tempfile.TemporaryDirectory() as scratch:  # Zig takes `-o -` for a file's name
+        result = subprocess.run(command, input=source, cwd=scratch, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
 
 

@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import tempfile
 
 import pytest
 
@@ -46,7 +47,8 @@ def compile_against(header, source, *flags):
         ]
     command = [*ZIG, "cc", "-xc", *includes, "-w", *flags, "-"]
     source = f"#include <stddef.h>\n#include <stdint.h>\n#include <{header}>\n{source}"
-    result = subprocess.run(command, input=source, capture_output=True, text=True, check=False)
+    with tempfile.TemporaryDirectory() as scratch:  # Zig takes `-o -` for a file's name
+        result = subprocess.run(command, input=source, cwd=scratch, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr
     return result.stdout
 
