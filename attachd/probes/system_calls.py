@@ -1,0 +1,44 @@
+"""The words in which the kernel-side probes declare their system calls."""
+
+from dataclasses import dataclass
+
+from attachd.bpf.layout import CallKind, SystemCall
+from attachd.recording.events import Field, HookDescription
+
+LIBRARY = "kernel"
+
+FILE, DESCRIPTOR = Field("file", "value", 0, 8), Field("descriptor", "value", 20, 4)
+ERRNO = Field("errno", "value", 16, 2)
+# The call was under way at the attach, and its time counts from then.
+BEGAN_EARLIER = Field("began_earlier", "value", 18, 1)
+
+
+@dataclass(frozen=True)
+class Call:
+    name: str
+    number: int  # on x86-64
+    kind: CallKind
+    descriptor_position: int = 0
+
+
+@dataclass(frozen=True)
+class KernelProbe:
+    name: str
+    calls: dict[Call, HookDescription]
+    other: HookDescription  # its one kind of event that is no system call
+
+    @property
+    def descriptions(self) -> list[HookDescription]:
+        return [*self.calls.values(), self.other]
+
+
+def table(data: KernelProbe, waits: KernelProbe) -> dict[int, SystemCall]:
+    """For the programs, by number."""
+
+    def hook(probe: KernelProbe, call: Call) -> int:
+        return probe.calls[call].id if call in probe.calls else 0
+
+    return {
+        call.number: SystemCall(hook(data, call), hook(waits, call), call.kind, call.descriptor_position)
+        for call in data.calls | waits.calls
+    }
