@@ -1,5 +1,6 @@
 """The probes that watch a job from the kernel. Everything here blocks, and may be called from any thread."""
 
+import errno
 import threading
 from collections import deque
 from contextlib import suppress
@@ -227,4 +228,6 @@ def _tracepoint_status(name: str, without_other: str | None = None) -> Json:
 
 
 def _refused(error: OSError) -> str:
-    return f"the kernel refused our eBPF programs or maps ({error.strerror}); they need Linux 5.15, without lockdown"
+    is_shortage = error.errno in (errno.E2BIG, errno.ENOMEM, errno.EMFILE)
+    remedy = "detach from other jobs first" if is_shortage else "they need Linux 5.15 or later, without lockdown"
+    return f"the kernel refused our eBPF programs or maps ({error.strerror}); {remedy}"

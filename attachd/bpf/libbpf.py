@@ -13,7 +13,7 @@ OBJECT = Path(__file__).with_name("probes.bpf.o")
 SONAME = "libbpf.so.1"
 
 _RINGBUF, _TRACE_ITER = 27, 28
-_LOG_BYTES = 1 << 16
+_LOG_BYTES = 1 << 22  # with too little room, older kernels report that and not their objection
 
 # The result, then the parameters.
 _PROTOTYPES: dict[str, tuple[type, ...]] = {

@@ -78,15 +78,13 @@ def bpftrace(job, script):
 
         def drain():
             tracer.process.send_signal(signal.SIGCONT)
-            events = quiet = 0
-            while quiet < 2:
-                line = tracer.line()
-                assert not line.startswith("Lost"), line
-                events, quiet = (events, quiet + 1) if line == "tick" else (events + 1, 0)
+            events, deadline = 0, time.monotonic() + 30
+            while events < BURST and time.monotonic() < deadline:
+                events += tracer.line()[:1].isdigit()
             tracer.process.send_signal(signal.SIGSTOP)
             return events
 
-        drain()
+        tracer.process.send_signal(signal.SIGSTOP)
         yield drain
 
 

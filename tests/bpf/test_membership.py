@@ -3,7 +3,6 @@
 import os
 import shutil
 
-import psutil
 import pytest
 
 from attachd.bpf import members

@@ -10,7 +10,7 @@ __attribute__((noinline)) u64 sum_of_sizes(u64 array, u64 count)
     u64 sum = 0, size;
     if (count > MAX_SUMMED)
         return ~0ull;
-    LOOP for (u32 index = 0; index < MAX_SUMMED && index < count; index++) {
+    LOOP for (u32 index = 0; index < MAX_SUMMED && index < OPAQUE(count); index++) {
         if (read_user(&size, sizeof size, array + 8 * index))
             return ~0ull;
         sum += size;
@@ -20,15 +20,12 @@ __attribute__((noinline)) u64 sum_of_sizes(u64 array, u64 count)
 
 INLINE u64 argument(const struct frame *frame, u64 position)
 {
-    OPAQUE(position);
-    return position < MAX_ARGUMENTS ? frame->arguments[position] : 0;
+    return frame->arguments[OPAQUE(position) & (MAX_ARGUMENTS - 1)];
 }
 
 INLINE const struct capture *capture_at(const struct site *site, u64 counted_from_one)
 {
-    u64 index = counted_from_one - 1;
-    OPAQUE(index);
-    return index < MAX_CAPTURES ? &site->captures[index] : NULL;
+    return ELEMENT(site->captures, counted_from_one - 1);
 }
 
 /* Pointers are followed only after a call that has succeeded. */
@@ -41,7 +38,7 @@ INLINE struct event *event_of(struct thread *space, const struct thread *thread,
     const struct capture *summed = succeeded ? capture_at(site, site->sum) : NULL;
     u64 array = summed ? argument(frame, summed->source) : 0;
     u64 sum = array ? sum_of_sizes(array, argument(frame, summed->other)) : 0;
-    LOOP for (u32 index = 0; index < MAX_CAPTURES && index < site->capture_count; index++) {
+    LOOP for (u32 index = 0; index < MAX_CAPTURES && index < OPAQUE(site->capture_count); index++) {
         const struct capture *capture = &site->captures[index];
         u64 value = argument(frame, capture->source), pointer = value;
         if (capture->op == READ_AFTER) {
@@ -62,8 +59,7 @@ INLINE struct event *event_of(struct thread *space, const struct thread *thread,
 
 INLINE struct frame *frame_at(struct thread *thread, u64 depth)
 {
-    OPAQUE(depth);
-    return depth < MAX_NESTING ? &thread->frames[depth] : NULL;
+    return ELEMENT(thread->frames, depth);
 }
 
 /* Those that lie below `stack`: an exception, a longjmp or the thread's end has left them. */

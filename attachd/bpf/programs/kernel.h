@@ -13,8 +13,16 @@ typedef long long s64;
 #define INLINE static inline __attribute__((always_inline))
 #define LOOP _Pragma("clang loop unroll(disable)")
 #define FRESH(place) (*(volatile typeof(place) *)&(place))
-/* Keeps a bounds check on the very register that is used afterwards, where the verifier looks for it. */
-#define OPAQUE(value) __asm__ volatile("" : "+r"(value))
+/* Hides a value from the compiler, which would else merge or move the checks that older verifiers look for. */
+#define OPAQUE(value) \
+    ({ \
+        u64 hidden_ = (value); \
+        __asm__ volatile("" : "+r"(hidden_)); \
+        hidden_; \
+    })
+/* Of an array whose length is a power of two; past its end, nothing. */
+#define ELEMENT(array, index) \
+    ((index) < sizeof(array) / sizeof *(array) ? &(array)[OPAQUE(index) & (sizeof(array) / sizeof *(array) - 1)] : NULL)
 #define HAS(member) __builtin_preserve_field_info(member, 2)
 
 #pragma clang attribute push(__attribute__((preserve_access_index)), apply_to = record)

@@ -35,11 +35,10 @@ INLINE void emit(struct member *member, const struct event *event)
         count_drop(member);
 }
 
-INLINE bool is_dumpable(struct task_struct *task)
+INLINE bool is_dumpable(struct task_struct *task, struct mm_struct *mm)
 {
     if (HAS(task->exec_state))
         return task->exec_state->dumpable == TASK_DUMPABLE_OWNER;
-    struct mm_struct *mm = task->mm;
     u64 flags = 0;
     if (HAS(mm->flags))
         flags = mm->flags;
@@ -60,11 +59,11 @@ __attribute__((noinline)) static bool made_namespace(const struct member *member
 }
 
 /* The rule of process/access.py, for one thread at this instant. */
-INLINE bool is_owners(const struct member *member, struct task_struct *task)
+INLINE bool is_owners(const struct member *member, struct task_struct *task, struct mm_struct *mm)
 {
     const struct cred *cred = task->real_cred;
     u32 uid = member->uid, gid = member->gid;
-    if (!cred->euid.val || !is_dumpable(task))
+    if (!cred->euid.val || !is_dumpable(task, mm))
         return false;
     if (cred->user_ns->ns.inum != member->user_namespace)
         return made_namespace(member, cred->user_ns);
@@ -89,9 +88,10 @@ INLINE struct member *member_of(struct task_struct *task, u32 wanted)
     if (!member || (wanted && !(member->flags & wanted)))
         return NULL;
     if (member->flags & GUARDED) {
-        if (!task->mm) /* it is exiting */
+        struct mm_struct *mm = task->mm;
+        if (!mm) /* it is exiting */
             return NULL;
-        if (!is_owners(member, task)) {
+        if (!is_owners(member, task, mm)) {
             end_recording(member, BECAME_FOREIGN);
             return NULL;
         }
@@ -115,7 +115,7 @@ INLINE u32 pid_in(struct task_struct *task, u32 namespace)
 {
     struct pid *pid = READ(task->thread_pid);
     u32 deepest = READ(pid->level);
-    LOOP for (u32 level = 0; level < MAX_NAMESPACE_DEPTH && level <= deepest; level++) {
+    LOOP for (u32 level = 0; level < MAX_NAMESPACE_DEPTH && level <= OPAQUE(deepest); level++) {
         struct upid *number = number_at(pid, level);
         struct pid_namespace *its = READ(number->ns);
         if (READ(its->ns.inum) == namespace)

@@ -40,9 +40,7 @@ INLINE const struct system_call *describe_call(struct open_call *call, const str
         return NULL;
     if (!(declared->data_hook && member->flags & DATALOAD) && !(declared->wait_hook && member->flags & DIST_SYNC))
         return NULL;
-    u64 first = registers->di, second = registers->si, third = registers->dx;
-    OPAQUE(first);
-    OPAQUE(second);
+    u64 first = OPAQUE(registers->di), second = OPAQUE(registers->si), third = registers->dx;
     *call = (struct open_call){.number = number, .switches = task->nvcsw};
     if (declared->kind == FUTEX) {
         call->object = first;
