@@ -14,7 +14,7 @@ from tests.support import rigs
 from tests.support.build import build, simulated_driver
 from tests.support.jobs import Job
 
-ROUNDS, BURSTS, BURST = 3, 7, 20_000
+ROUNDS, BURSTS, BURST = 3, 25, 1000  # a burst is shorter than a time slice, so most run undisturbed
 COSTS_TO_OTHERS = {
     "`pread64`": "pread",
     "`getppid`": "getppid",
@@ -22,7 +22,7 @@ COSTS_TO_OTHERS = {
     "A wake-up and a switch of threads": "switch",
 }
 # Room for a whole burst.
-BPFTRACE_ENVIRONMENT = {"BPFTRACE_PERF_RB_PAGES": "4096"}
+BPFTRACE_ENVIRONMENT = {"BPFTRACE_PERF_RB_PAGES": "256"}
 
 # The file as device and inode, which is less than its name: bpftrace has no path() at a tracepoint.
 READS = """
@@ -110,7 +110,7 @@ def drain_cost(job):
     times = []
     with ours(job, "dataload") as drain:
         for _ in range(BURSTS):
-            job.ask(f"early {BURST}")
+            job.ask(f"early {20 * BURST}")
             began = time.perf_counter_ns()
             events = drain()
             times.append((time.perf_counter_ns() - began) / events)
