@@ -44,16 +44,21 @@ LIBRARIES = {
         "clients/attachctl/_demo/simulated_driver.c",
     ],
 }
+# -g makes the BTF by which libbpf fits the programs to the running kernel.
+BPF = ["-target", "bpfel-freestanding", "-mcpu=v3", "-std=gnu11", "-O2", "-c", "-g", "-fno-sanitize=all"]
+OUTPUTS = {output: [*COMMON, *arguments] for output, arguments in LIBRARIES.items()} | {
+    "attachd/bpf/probes.bpf.o": [*BPF, f"-ffile-prefix-map={ROOT}=.", "attachd/bpf/programs/probes.c"],
+}
 
 
 def compile_libraries() -> None:
     if (sys.platform, platform.machine()) != ("linux", "x86_64"):
         raise SystemExit(f"attachd runs on x86-64 Linux only; this is {platform.machine()} {sys.platform}")
-    for output, arguments in LIBRARIES.items():
+    for output, arguments in OUTPUTS.items():
         # Renamed into place, because a running daemon has the old file mapped.
         with tempfile.TemporaryDirectory(dir=(ROOT / output).parent) as scratch:
             built = Path(scratch, Path(output).name)
-            command = [sys.executable, "-m", "ziglang", "cc", *COMMON, *WARNINGS, *arguments]
+            command = [sys.executable, "-m", "ziglang", "cc", *WARNINGS, *arguments]
             subprocess.run([*command, "-o", built], cwd=ROOT, check=True)
             built.replace(ROOT / output)
 
@@ -61,7 +66,7 @@ def compile_libraries() -> None:
 class NativeBuild(BuildHookInterface):  # type: ignore[type-arg]
     def initialize(self, version: str, build_data: dict[str, Any]) -> None:
         compile_libraries()
-        build_data["artifacts"] += list(LIBRARIES)
+        build_data["artifacts"] += list(OUTPUTS)
         build_data["pure_python"] = False
         build_data["tag"] = "py3-none-manylinux_2_17_x86_64"
 

@@ -29,6 +29,7 @@ class Stream:
     names: dict[int, str] = field(default_factory=dict)
     name_pieces: int = 0
     sites: dict[int, str] = field(default_factory=dict)
+    files: dict[int, str] = field(default_factory=dict)
     modules: dict[range, str] = field(default_factory=dict)
     gaps: list[tuple[str, str, int]] = field(default_factory=list)  # probe, library, nanoseconds
     device_baseline: int | None = None
@@ -47,6 +48,8 @@ class Stream:
                 self.name_pieces += int(note.get("pieces", 0))
             case "sites":
                 self.sites |= {int(entry["address"]): str(entry["name"]) for entry in note["sites"]}
+            case "files":
+                self.files |= {int(entry["file"]): str(entry["name"]) for entry in note["files"]}
             case "modules":
                 self.modules |= {range(int(m["start"]), int(m["end"])): str(m["name"]) for m in note["modules"]}
             case "gap":
