@@ -23,6 +23,8 @@ _FUNCTION = re.compile(
 )
 _SPACE = re.compile(r"(?<![\w.$:])\.(global|const|shared|local|tex)\b")
 _WORD = re.compile(rf"(?<![\w.$%]){NAME}", re.ASCII)
+# Not followed by a dot, as an instruction is: a kernel may well be called `add`.
+OPERAND = re.compile(rf"(?<![\w.$%:]){NAME}(?![\w.$])", re.ASCII)
 _DECLARATOR = re.compile(rf"(?<![\w.$%])({NAME})((?:\s*\[[^\][]*\])*)", re.ASCII)
 _INITIALISER = re.compile(r"=\s*(?:\{.*\}|[^,;]*)", re.DOTALL)
 _INNER_VARIABLE = re.compile(r"(?<![\w.$:])\.(?:global|const)\b[^;]*;")
@@ -106,8 +108,8 @@ class Module:
                 code = self.body_of(self.functions[name]) + " " + self._aliases.get(name, "")
             else:
                 code = self.code[self.variables[name].start : self.variables[name].end].partition("=")[2]
-            words = set(_WORD.findall(code))
-            self._uses[name] = {word for word in words if word in self.functions or word in self.variables}
+            functions = {word for word in set(OPERAND.findall(code)) if word in self.functions}
+            self._uses[name] = functions | {word for word in set(_WORD.findall(code)) if word in self.variables}
         return self._uses[name]
 
     def reachable(self, roots: Iterable[str]) -> set[str]:

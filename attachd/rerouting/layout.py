@@ -1,0 +1,72 @@
+"""channel.h, for the daemon. The comments are there."""
+
+import ctypes
+from ctypes import c_char, c_int32, c_uint32, c_uint64
+from enum import IntEnum, auto
+
+from attachd.ptx.plan import MAX_COUNTERS, MAX_KERNELS, MAX_VARIANTS
+
+CHANNEL_VERSION = 1
+MAX_COPIES = 256
+
+
+class Outcome(IntEnum):
+    REROUTED = 0
+    CAPTURED = auto()
+    LOADING = auto()
+    OTHER_TARGET = auto()
+    OTHER_MODULE = auto()
+    AMBIGUOUS = auto()
+    LOAD_FAILED = auto()
+    OTHER_CONTEXT = auto()
+    ATTRIBUTES = auto()
+    OCCUPANCY = auto()
+    LAUNCH_FAILED = auto()
+    NO_ROOM = auto()
+    QUERY_FAILED = auto()
+
+
+class CopyState(IntEnum):
+    WANTED = 0
+    LOADED = auto()
+    REFUSED = auto()
+    UNLOADED = auto()
+    LEFT_LOADED = auto()
+    CONTEXT_ENDED = auto()
+
+
+def _words(*names: str) -> list[tuple[str, type[c_uint32]]]:
+    return [(name, c_uint32) for name in names]
+
+
+class KernelEntry(ctypes.Structure):
+    _fields_ = (*_words("name", "modules"), ("module_sizes", c_uint64), ("launches", c_uint64 * len(Outcome)))
+
+
+class CounterEntry(ctypes.Structure):
+    _fields_ = _words("name", "bytes")
+
+
+class VariantEntry(ctypes.Structure):
+    _fields_ = (*_words("kernel", "architecture", "ptx", "counter_count"), ("counters", CounterEntry * MAX_COUNTERS))
+
+
+class Report(ctypes.Structure):
+    _fields_ = (
+        *_words("sequence", "state", "variant"),
+        ("device", c_int32),
+        ("error", c_int32),
+        *_words("values", "settled", "unused"),
+        ("launches", c_uint64),
+        ("log", c_char * 256),
+    )
+
+
+class Header(ctypes.Structure):
+    _fields_ = (
+        *_words("version", "size", "kernel_count", "variant_count", "values", "stop", "finished", "report_count"),
+        ("missing", c_char * 64),
+        ("kernels", KernelEntry * MAX_KERNELS),
+        ("variants", VariantEntry * MAX_VARIANTS),
+        ("reports", Report * MAX_COPIES),
+    )

@@ -1,0 +1,133 @@
+"""Which kernels may be rerouted, and the plan that says so."""
+
+import json
+import random
+from contextlib import suppress
+
+import pytest
+
+from attachd.protocol.errors import InvalidRequest
+from attachd.ptx import assembly
+from attachd.ptx.hazards import code_hazard, state_of
+from attachd.ptx.module import Module
+from attachd.ptx.passes import count_threads
+from attachd.ptx.plan import Counter, Plan
+from attachd.ptx.planning import Planner
+from attachd.ptx.sources import Image, Unit
+from tests.ptx import samples
+from tests.ptx.samples import PLAIN, header, kernel
+from tests.support import rigs
+
+
+class InProcess:
+    """The runner has tests of its own."""
+
+    name = "count-threads"
+
+    def __init__(self, then=str):
+        self.then = then
+
+    def apply(self, module, name):
+        text = self.then(
+            count_threads.process_input({"input": {"full_ptx": module.text, "to_patch_kernel": name}})["output_ptx"]
+        )
+        return Module(text) if text else module
+
+
+def unit(*contents):
+    """Each is PTX, or the target of a cubin that has `add`."""
+    modules = [each if each.startswith("sm_") else Module(each) for each in contents]
+    return Unit(
+        "libjob.so",
+        [
+            Image(m, None, ["add"], None) if isinstance(m, str) else Image(m.target, None, list(m.kernels), m.text)
+            for m in modules
+        ],
+    )
+
+
+def planned(*units, then=str):
+    return Planner([InProcess(then)], lambda name: name == "add").plan(units)
+
+
+def test_a_plan_holds_the_kernel_alone_for_each_architecture():
+    plan = planned(unit(PLAIN, "sm_80", header("sm_90") + kernel()))
+    (add,) = plan.kernels
+    assert (add.refusal, add.modules, add.module_sizes) == (None, 1, (1, 2))
+    assert [variant.architecture for variant in add.variants] == [80, 90]
+    assert list(Module(add.variants[0].ptx).kernels) == ["add"]
+    assert add.variants[0].counters == (Counter("__attachd_threads_add", 8, 1),)
+    assert Plan.decode(plan.encode()) == plan
+
+
+def using(declaration, statement):
+    return header() + declaration + kernel(first=statement)
+
+
+@pytest.mark.parametrize(
+    ("units", "reason"),
+    [
+        ([unit("sm_80")], "libjob.so has no PTX"),
+        ([unit(using(".global .u32 g;", "mov.u64 %rd1, g;"))], "state (g)"),
+        ([unit(using(".const .b8 c[2] = {1, 2}, d[2];", "ld.const.u8 %r1, [d+1];"))], "state (d)"),
+        ([unit(using(".global .attribute(.managed) .align 4 .u32 m;", "mov.u64 %rd1, m;"))], "state (m)"),
+        ([unit(using(".global .texref t;", "mov.u64 %rd1, t;"))], "state (t)"),
+        ([unit(using("", ".global .u32 inner;"))], "state (inner)"),
+        ([unit(samples.STATEFUL + kernel())], "state (calls)"),
+        ([unit(using(".extern .func f();", "call f;"))], "calls f, which is linked in"),
+        ([unit(using("", "call (%r1), %rd1, (), prototype;"))], "through a pointer"),
+        ([unit(using(".func f() { ret; }", "mov.u64 %rd1, f;"))], "address of f"),
+        ([unit(PLAIN), unit(header() + kernel(amount=2))], "2 modules have a kernel of that name"),
+        ([unit(PLAIN), unit("sm_80")], "2 modules have a kernel of that name"),
+        ([unit(header("sm_90") + kernel(), "sm_90a")], "another variant of the architecture"),
+    ],
+)
+def test_refusals(units, reason):
+    assert reason in planned(*units).kernels[0].refusal
+
+
+def test_copies_of_one_template_are_one_kernel():
+    (add,) = planned(unit(PLAIN), unit(header() + "// elsewhere\n" + kernel(label=7))).kernels
+    assert (add.refusal, add.modules, add.module_sizes) == (None, 2, (1, 2))
+
+
+@pytest.mark.parametrize(
+    ("then", "reason"),
+    [
+        (lambda _: "", "no pass modified it"),
+        (lambda ptx: ptx.replace(".u32 count", ".u32 count, .param .u64 more"), "changed its parameters"),
+        (lambda ptx: ptx.replace("ret;", "nonsense;"), "does not assemble"),
+        (lambda ptx: ptx + ".global .u64 huge[200000];", "more than 8 counters, or 1 MiB"),
+    ],
+)
+def test_what_a_pass_may_not_do(then, reason):
+    rigs.need(assembly.available(), "needs nvJitLink: run `.venv/bin/pip install nvidia-nvjitlink`")
+    assert reason in planned(unit(PLAIN), then=then).kernels[0].refusal
+
+
+def test_nvccs_own_tables_are_no_state_but_the_programs_are():
+    plain = Module(samples.compiled("-arch=sm_80", "-ptx").read_text())
+    assert "$str" in plain.variables and state_of(plain) == []
+    assert [code_hazard(plain, name) for name in plain.kernels] == [None] * 3
+    assert state_of(Module(samples.compiled("-arch=sm_80", "-ptx", "-DSTATE").read_text())) == ["calls", "weights"]
+    assert state_of(Module(using(".global .b8 unused[1];", "// unused"))) == []
+
+
+def test_too_many_kernels_are_refused_before_any_pass_runs():
+    with pytest.raises(InvalidRequest, match="narrow --kernel"):
+        Planner([None], lambda _: True).plan([unit(header() + "".join(kernel(f"k{n}") for n in range(65)))])
+
+
+def test_any_plan_is_decoded_or_refused():
+    raw, choose = planned(unit(PLAIN)).encode(), random.Random(3)
+    for _ in range(1000):
+        parent = fields = json.loads(raw)
+        while True:
+            key = choose.choice(list(parent) if isinstance(parent, dict) else range(len(parent)))
+            if not isinstance(parent[key], dict | list) or choose.random() < 0.2:
+                break
+            parent = parent[key]
+        parent[key] = choose.choice((None, True, -1, 3, 1 << 70, 1.5, "", "a\0", "\ud800", [], {}, [[]], "text"))
+        with suppress(InvalidRequest):
+            plan = Plan.decode(json.dumps(fields).encode())
+            assert Plan.decode(plan.encode()) == plan
