@@ -4,7 +4,7 @@ import struct
 from collections.abc import Iterator
 from typing import NamedTuple
 
-import lz4.block
+import lz4.block  # type: ignore[import-untyped]
 import zstandard
 
 from attachd.ptx.elf import Read
@@ -48,7 +48,8 @@ class Entry(NamedTuple):
 
 def entries(read: Read, start: int, end: int) -> list[Entry]:
     """The PTX and the cubins of one fatbin. Other kinds, such as LTO IR, are passed over."""
-    found, position = [], start + _HEADER_BYTES
+    found: list[Entry] = []
+    position = start + _HEADER_BYTES
     for _ in range(_MAX_ENTRIES):
         if position == end:
             return found

@@ -53,6 +53,7 @@ struct report {
 
 struct channel {
     uint32_t version, size, kernel_count, variant_count, values;
+    uint32_t outline, outline_bytes; /* the plan without its PTX, from which any daemon can read the rest */
     uint32_t stop;     /* the daemon asks for the end */
     uint32_t finished; /* every copy is in its last state */
     uint32_t report_count;

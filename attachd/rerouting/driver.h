@@ -35,7 +35,7 @@ struct shape {
     unsigned grid_x, unsigned grid_y, unsigned grid_z, unsigned block_x, unsigned block_y, unsigned block_z, \
         unsigned shared_bytes, handle stream
 
-/* Those that we export too. The job's calls reach ours only if its driver has them. */
+/* The job's calls reach our own functions of these names only if its driver has them. */
 #define INTERPOSED_FUNCTIONS(F) \
     F(cuLaunchKernel, handle, SHAPE_PARAMETERS, void **, void **) \
     F(cuLaunchKernel_ptsz, handle, SHAPE_PARAMETERS, void **, void **) \

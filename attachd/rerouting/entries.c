@@ -134,6 +134,9 @@ EXPORT int attachd_on_detach(void)
     attached_process = 0;
     __cxa_finalize(&phase); /* takes at_exit off the list; this toolchain's dlclose would not */
     dlclose(driver_library);
+    for (unsigned index = 0; index < copy_count; index++)
+        if (copies[index].state == LEFT_LOADED)
+            return 1; /* so that the job is not called clean */
     return 0;
 }
 
@@ -182,6 +185,22 @@ LAUNCHES(_ptsz, true)
 
 UNLOADS(cuModuleUnload)
 UNLOADS(cuLibraryUnload)
+
+/* The probes take a guest's call for the job's, unless the guest stands in for that function. */
+EXPORT int cuModuleLoadDataEx(handle *module, const void *image, unsigned count, int *options, void **values)
+{
+    return driver.cuModuleLoadDataEx(module, image, count, options, values);
+}
+
+EXPORT int cuMemcpyDtoHAsync_v2(void *destination, uint64_t source, size_t bytes, handle stream)
+{
+    return driver.cuMemcpyDtoHAsync_v2(destination, source, bytes, stream);
+}
+
+EXPORT int cuStreamSynchronize(handle stream)
+{
+    return driver.cuStreamSynchronize(stream);
+}
 
 static bool primary_is_gone(int device)
 {

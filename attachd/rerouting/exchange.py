@@ -2,14 +2,16 @@
 
 import ctypes
 import mmap
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from attachd.protocol.framing import Json
 from attachd.protocol.text import from_job
+from attachd.ptx.outcomes import Outcome
 from attachd.ptx.plan import Plan, Variant
-from attachd.rerouting.layout import CHANNEL_VERSION, MAX_COPIES, CopyState, Header, Outcome, Report
+from attachd.rerouting.layout import CHANNEL_VERSION, MAX_COPIES, CopyState, Header, Report
 
 _MAX_VALUE_BYTES = 32 << 20
 _HEADER_BYTES = ctypes.sizeof(Header)
@@ -47,41 +49,50 @@ class Copy(NamedTuple):
         }
 
 
+def first_content(plan: Plan) -> tuple[bytes, int]:
+    """Also the size of the whole channel."""
+    header, texts = Header(), bytearray()
+
+    def stored(text: bytes) -> int:
+        offset = _HEADER_BYTES + len(texts)
+        texts.extend(text + b"\0")
+        return offset
+
+    for index, kernel in enumerate(plan.accepted):
+        entry = header.kernels[index]
+        entry.name, entry.modules = stored(kernel.name.encode()), kernel.modules
+        entry.module_sizes = sum({1 << size % 64 for size in kernel.module_sizes})
+        for variant in kernel.variants:
+            slot = header.variants[header.variant_count]
+            header.variant_count += 1
+            slot.kernel, slot.architecture, slot.ptx = index, variant.architecture, stored(variant.ptx.encode())
+            slot.counter_count = len(variant.counters)
+            for place, counter in zip(slot.counters, variant.counters, strict=False):
+                place.name, place.bytes = stored(counter.name.encode()), counter.size
+    kernels = (replace(each, variants=tuple(replace(v, ptx="-") for v in each.variants)) for each in plan.kernels)
+    outline = replace(plan, kernels=tuple(kernels)).encode()
+    header.outline, header.outline_bytes = stored(outline), len(outline)
+    header.version, header.kernel_count = CHANNEL_VERSION, len(plan.accepted)
+    largest = max(variant.counter_bytes for kernel in plan.accepted for variant in kernel.variants)
+    header.values = _whole_pages(_HEADER_BYTES + len(texts))
+    header.size = header.values + _whole_pages(min(MAX_COPIES * largest, _MAX_VALUE_BYTES))
+    return bytes(header) + texts, header.size
+
+
 class Exchange:
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-        self._variants = [(kernel.name, variant) for kernel in plan.accepted for variant in kernel.variants]
-        header, texts = Header(), bytearray()
+    def __init__(self, memory: mmap.mmap) -> None:
+        """Raises InvalidRequest if the job has overwritten the plan."""
+        self._memory = memory
+        header = self.header()
+        self.plan = Plan.decode(memory[header.outline : header.outline + header.outline_bytes])
+        self._variants = [(kernel.name, variant) for kernel in self.plan.accepted for variant in kernel.variants]
 
-        def stored(text: str) -> int:
-            offset = _HEADER_BYTES + len(texts)
-            texts.extend(text.encode() + b"\0")
-            return offset
+    def request_stop(self) -> None:
+        self._memory[Header.stop.offset] = 1
 
-        for index, kernel in enumerate(plan.accepted):
-            entry = header.kernels[index]
-            entry.name, entry.modules = stored(kernel.name), kernel.modules
-            entry.module_sizes = sum({1 << size % 64 for size in kernel.module_sizes})
-            for variant in kernel.variants:
-                slot = header.variants[header.variant_count]
-                header.variant_count += 1
-                slot.kernel, slot.architecture, slot.ptx = index, variant.architecture, stored(variant.ptx)
-                slot.counter_count = len(variant.counters)
-                for place, counter in zip(slot.counters, variant.counters, strict=False):
-                    place.name, place.bytes = stored(counter.name), counter.size
-        self._values = _whole_pages(_HEADER_BYTES + len(texts))
-        largest = max(variant.counter_bytes for _, variant in self._variants)
-        self.size = self._values + _whole_pages(min(MAX_COPIES * largest, _MAX_VALUE_BYTES))
-        header.version, header.kernel_count = CHANNEL_VERSION, len(plan.accepted)
-        header.size, header.values = self.size, self._values
-        self.content = bytes(header) + texts
-
-    def request_stop(self, memory: mmap.mmap) -> None:
-        memory[Header.stop.offset] = 1
-
-    def header(self, memory: mmap.mmap) -> Header:
+    def header(self) -> Header:
         """A private copy."""
-        return Header.from_buffer_copy(memory[:_HEADER_BYTES])
+        return Header.from_buffer_copy(self._memory[:_HEADER_BYTES])
 
     def launches(self, header: Header) -> dict[str, dict[Outcome, int]]:
         return {
@@ -89,14 +100,14 @@ class Exchange:
             for kernel, entry in zip(self.plan.accepted, header.kernels, strict=False)
         }
 
-    def copy(self, memory: mmap.mmap, header: Header, index: int) -> Copy | None:
+    def copy(self, header: Header, index: int) -> Copy | None:
         """None if it is being written, or makes no sense."""
-        report = header.reports[index]
+        report, memory = header.reports[index], self._memory
         if not report.sequence or report.sequence % 2 or report.variant >= len(self._variants):
             return None
         kernel, variant = self._variants[report.variant]
         end = report.values + variant.counter_bytes
-        values = memory[report.values : end] if self._values <= report.values <= end <= self.size else None
+        values = memory[report.values : end] if 0 < report.values <= end <= len(memory) else None
         place = Header.reports.offset + index * ctypes.sizeof(Report)
         if memory[place : place + ctypes.sizeof(Report)] != bytes(report) or report.state >= len(CopyState):
             return None

@@ -4,26 +4,11 @@ import ctypes
 from ctypes import c_char, c_int32, c_uint32, c_uint64
 from enum import IntEnum, auto
 
+from attachd.ptx.outcomes import Outcome
 from attachd.ptx.plan import MAX_COUNTERS, MAX_KERNELS, MAX_VARIANTS
 
 CHANNEL_VERSION = 1
 MAX_COPIES = 256
-
-
-class Outcome(IntEnum):
-    REROUTED = 0
-    CAPTURED = auto()
-    LOADING = auto()
-    OTHER_TARGET = auto()
-    OTHER_MODULE = auto()
-    AMBIGUOUS = auto()
-    LOAD_FAILED = auto()
-    OTHER_CONTEXT = auto()
-    ATTRIBUTES = auto()
-    OCCUPANCY = auto()
-    LAUNCH_FAILED = auto()
-    NO_ROOM = auto()
-    QUERY_FAILED = auto()
 
 
 class CopyState(IntEnum):
@@ -64,7 +49,8 @@ class Report(ctypes.Structure):
 
 class Header(ctypes.Structure):
     _fields_ = (
-        *_words("version", "size", "kernel_count", "variant_count", "values", "stop", "finished", "report_count"),
+        *_words("version", "size", "kernel_count", "variant_count", "values", "outline", "outline_bytes"),
+        *_words("stop", "finished", "report_count"),
         ("missing", c_char * 64),
         ("kernels", KernelEntry * MAX_KERNELS),
         ("variants", VariantEntry * MAX_VARIANTS),

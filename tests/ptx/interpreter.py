@@ -11,8 +11,15 @@ from functools import cache
 
 SM_COUNT = 3
 _ARITHMETIC = {
-    **{"add": operator.add, "sub": operator.sub, "mul": operator.mul, "mad": lambda a, b, c: a * b + c},
-    **{"and": operator.and_, "or": operator.or_, "shl": operator.lshift, "min": min, "max": max},
+    "add": operator.add,
+    "sub": operator.sub,
+    "mul": operator.mul,
+    "mad": lambda a, b, c: a * b + c,
+    "and": operator.and_,
+    "or": operator.or_,
+    "shl": operator.lshift,
+    "min": min,
+    "max": max,
     **dict.fromkeys(("mov", "cvt", "cvta"), lambda value: value),
 }
 _clock = itertools.count(1_000_000)

@@ -11,11 +11,12 @@ import pytest
 
 from attachd import rerouting
 from attachd.ptx.module import Module
+from attachd.ptx.outcomes import Outcome
 from attachd.ptx.passes import count_threads, time_blocks
 from attachd.ptx.plan import Counter, Kernel, Plan, Variant
 from attachd.rerouting import layout
-from attachd.rerouting.exchange import Exchange
-from attachd.rerouting.layout import CopyState, Outcome
+from attachd.rerouting.exchange import Exchange, first_content
+from attachd.rerouting.layout import CopyState
 from tests.ptx.samples import PLAIN, header, kernel
 from tests.rerouting.rig import driver, evaluator
 from tests.support import rigs
@@ -38,11 +39,12 @@ def plan_for_add(modules=1):
 
 class Rerouted:
     def __init__(self, job, folder, plan):
-        self.job, self.ask, self.exchange = job, evaluator(job), Exchange(plan)
+        self.job, self.ask = job, evaluator(job)
+        content, size = first_content(plan)
         self.path = folder / "channel"
-        self.path.write_bytes(self.exchange.content.ljust(self.exchange.size, b"\0"))
+        self.path.write_bytes(content.ljust(size, b"\0"))
         with self.path.open("r+b") as file:
-            self.memory = mmap.mmap(file.fileno(), 0)
+            self.exchange = Exchange(mmap.mmap(file.fileno(), 0))
 
     def attach(self):
         return self.ask(f"attach({str(SOURCES / 'rerouter.so')!r}, {str(self.path)!r})")
@@ -54,11 +56,11 @@ class Rerouted:
         return {each.name: count for each, count in self.exchange.launches(self.header())["add"].items()}
 
     def header(self):
-        return self.exchange.header(self.memory)
+        return self.exchange.header()
 
     def copies(self):
         header = self.header()
-        return [self.exchange.copy(self.memory, header, index) for index in range(header.report_count)]
+        return [self.exchange.copy(header, index) for index in range(header.report_count)]
 
     def counted(self):
         return [copy and sum(copy.counters().get(THREADS, [])) for copy in self.copies()]
@@ -192,12 +194,13 @@ def test_whichever_call_fails_the_kernel_runs_once(start, tmp_path):
             failing = ""
         assert job.attach() == 0
         job("cu.cuFuncSetAttribute(add, 9, 50)", f"fail({failing!r})")
-        assert job("[launch(add), launch(add), detach(), values[0]]") == [0, 0, 0, 2 * number], failing
+        stays = failing in ("cuEventRecord", "cuModuleUnload")
+        assert job("[launch(add), launch(add), detach(), values[0]]") == [0, 0, stays, 2 * number], failing
         job("fail('')")
         seen |= job.outcomes().keys()
         if failing == "cuModuleLoadDataEx":
             assert (job.copies()[0].report.error, job.copies()[0].report.log[:9]) == (999, b"simulated")
-        if failing in ("cuEventRecord", "cuModuleUnload"):
+        if stays:
             assert job.states() == ["LEFT_LOADED"]
     assert seen >= {"LOAD_FAILED", "LAUNCH_FAILED", "QUERY_FAILED", "ATTRIBUTES", "CAPTURED"}
 
@@ -233,7 +236,7 @@ def test_a_slow_load_holds_a_launch_up_only_once(job):
 def test_a_module_is_not_unloaded_under_a_running_kernel(job):
     job("sim('holding', 1)", "launch(add)")
     wait_until(lambda: job.counted() == [8])
-    assert job("detach()") == 0
+    assert job("detach()") == 1
     assert (job.states(), job.copies()[0].report.settled, job("sim('our_modules')")) == (["LEFT_LOADED"], 0, 1)
 
 
@@ -258,7 +261,7 @@ def test_the_counters_are_read_when_the_job_exits(job):
 def test_stopping_in_a_storm_loses_no_launch_and_counts_each(job):
     job("storm(add, 4)")
     wait_until(lambda: job.outcomes().get("REROUTED", 0) > 200)
-    job.exchange.request_stop(job.memory)
+    job.exchange.request_stop()
     wait_until(lambda: job.header().finished)
     succeeded, failed = job("calm()")
     assert (job("values[0]"), failed) == (succeeded, 0)
@@ -271,13 +274,14 @@ def test_an_old_driver_is_named(start, tmp_path):
     assert (job.attach(), job.header().missing) == (1, b"cuFuncGetParamInfo")
 
 
-def check_syntax(source, *flags):
-    command = [*ZIG, "cc", "-target", "x86_64-linux-gnu", f"-I{SOURCES}", *flags, "-c", "-xc", "-", "-o", "/dev/null"]
-    result = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
+def check_syntax(folder, source, *flags):
+    (folder / "facts.c").write_text(source)
+    command = [*ZIG, "cc", "-target", "x86_64-linux-gnu", f"-I{SOURCES}", *flags, "-c", "facts.c"]
+    result = subprocess.run(command, cwd=folder, text=True, capture_output=True, check=False)
     assert result.returncode == 0, result.stderr
 
 
-def test_the_layout_is_the_same_on_both_sides():
+def test_the_layout_is_the_same_on_both_sides(tmp_path):
     structures = {
         "channel": layout.Header,
         "kernel": layout.KernelEntry,
@@ -291,10 +295,10 @@ def test_the_layout_is_the_same_on_both_sides():
             f"__builtin_offsetof(struct {name}, {field}) == {getattr(mirror, field).offset}"
             for field, _ in mirror._fields_
         ]
-    check_syntax('#include "channel.h"\n' + "".join(f'_Static_assert({fact}, "");\n' for fact in facts))
+    check_syntax(tmp_path, '#include "channel.h"\n' + "".join(f'_Static_assert({fact}, "");\n' for fact in facts))
 
 
-def test_our_declarations_agree_with_nvidias():
+def test_our_declarations_agree_with_nvidias(tmp_path):
     cuda_h = rigs.fetched("cuda-headers", "**/cuda.h")
     ours = (SOURCES / "driver.h").read_text()
     prefixes = {
@@ -311,7 +315,7 @@ def test_our_declarations_agree_with_nvidias():
         "__builtin_offsetof(CUlaunchConfig, hStream) == 32",
         "__builtin_offsetof(CUlaunchConfig, sharedMemBytes) == 24",
     ]
-    check_syntax(f'#include "{cuda_h}"\n' + "".join(f'_Static_assert({fact}, "");\n' for fact in facts), "-w")
+    check_syntax(tmp_path, f'#include "{cuda_h}"\n' + "".join(f'_Static_assert({fact}, "");\n' for fact in facts), "-w")
 
     def kinds(parameters):
         narrow = r"(int|unsigned|unsigned int|CUdevice|CU\w+_attribute)( \w+)?"

@@ -96,7 +96,9 @@ def attach(rerouter, channel_path):
 def detach():
     global via
     library, via = via, cu
-    return library.attachd_on_detach() or ctypes.CDLL(None).dlclose(c_void_p(library._handle))
+    result = library.attachd_on_detach()
+    ctypes.CDLL(None).dlclose(c_void_p(library._handle))
+    return result
 
 
 def in_child(work):

@@ -175,7 +175,7 @@ def _run(arguments: argparse.Namespace) -> Outcome:
     from attachd.ptx.pipeline import apply_all
 
     with _output(arguments) as output:
-        passes = load_passes(arguments)
+        passes = load_passes(arguments.passes, arguments.pass_timeout)
         module, kernel = _find(arguments.source, arguments.kernel, None)
         module, changed = apply_all(passes, module, kernel)
         targets = arguments.arch or ([assembly.nearest(module.target)] if assembly.available() else [])
