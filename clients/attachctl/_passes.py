@@ -3,21 +3,25 @@
 import argparse
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from attachctl._arguments import duration
+from attachctl._connection import Connection
 from attachctl._names import demangled
+from attachctl._types import Target
+from attachctl._uploads import create
 from attachd.protocol.errors import Error, InvalidRequest
 from attachd.ptx.errors import CannotReroute, PassFailed, UnknownKernel
 from attachd.ptx.passes import BUILT_IN
 
 if TYPE_CHECKING:
     from attachd.ptx.pipeline import Pass
-    from attachd.ptx.planning import Planner
 
 _REFUSALS_SHOWN = 3
+_BYSTANDERS = ("UnknownKernel", "NoSuchProcess")
 
 
 def add_pass_options(parser: argparse.ArgumentParser, *, required: bool = False, about: str = "") -> None:
@@ -30,6 +34,11 @@ def add_pass_options(parser: argparse.ArgumentParser, *, required: bool = False,
         help=f"{about}{', '.join(BUILT_IN)}, or a .so or .py file; may be repeated",
     )
     parser.add_argument("--pass-timeout", type=duration, metavar="TIME", help="for each call of a pass (default: 30s)")
+
+
+def add_rerouting_options(parser: argparse.ArgumentParser) -> None:
+    add_pass_options(parser, about="experimental, not yet run on a GPU: send launches to kernels rewritten by ")
+    parser.add_argument("--kernel", type=kernel_pattern, metavar="REGEX", help="which kernels --pass is for")
 
 
 def kernel_pattern(text: str) -> str:
@@ -67,41 +76,71 @@ def load_passes(passes: Iterable[str | os.PathLike[str]], seconds: float | None)
     return [Pass(name, seconds or DEFAULT_SECONDS) for name in names]
 
 
-def plans_for(
-    pids: Iterable[int], passes: Iterable[str | os.PathLike[str]], kernel: str, seconds: float | None = None
-) -> dict[int, bytes | Error]:
-    """For each process what to hand to the daemon, or why not. Only reads; a pass that fails raises."""
-    from attachd.ptx.planning import Planner
+class Rerouting:
+    def __init__(self, passes: Sequence[str | os.PathLike[str]], kernel: str | None, seconds: float | None) -> None:
+        from attachd.ptx.planning import Planner
 
-    try:
-        matches = matcher(kernel_pattern(kernel))
-    except argparse.ArgumentTypeError as error:
-        raise InvalidRequest(f"--kernel: {error}") from None
-    planner = Planner(load_passes(passes, seconds), matches)
-    plans: dict[int, bytes | Error] = {}
-    for pid in pids:
+        if not passes or kernel is None:
+            raise InvalidRequest("--pass and --kernel go together; `attachctl ptx list PID` shows the kernels")
         try:
-            plans[pid] = _plan_for(pid, planner, kernel)
-        except PassFailed:
-            raise
-        except Error as error:
-            plans[pid] = Error(f"cannot attach to {pid}: {error.message}", error.name)
-    return plans
+            matches = matcher(kernel_pattern(kernel))
+        except argparse.ArgumentTypeError as error:
+            raise InvalidRequest(f"--kernel: {error}") from None
+        self._pattern, self._planner = kernel, Planner(load_passes(passes, seconds), matches)
+
+    def attach(
+        self, connection: Connection, pids: list[int], attach: Callable[..., list[Target]], *, tree: bool
+    ) -> list[Target]:
+        """Every plan is made before any process is touched, so a pass that fails costs the job nothing."""
+        targets: dict[int, Target] = {}
+        groups: dict[bytes, list[int]] = {}
+        members = _with_descendants(pids) if tree else list(dict.fromkeys(pids))
+        for pid in members:
+            try:
+                groups.setdefault(self._plan_for(pid), []).append(pid)
+            except (PassFailed, InvalidRequest):
+                raise
+            except Error as error:
+                targets[pid] = _refused(pid, error)
+        if tree and groups:  # a launcher has no kernels
+            targets = {pid: t for pid, t in targets.items() if t["error"] and t["error"]["name"] not in _BYSTANDERS}
+        for plan, group in groups.items():
+            number, descriptor = create(connection, "rewritten kernels", len(plan))
+            with open(descriptor, "wb") as file:
+                file.write(plan)
+            targets |= {target["pid"]: target for target in attach(pids=group, plan=number)}
+        return [targets[pid] for pid in members if pid in targets]
+
+    def _plan_for(self, pid: int) -> bytes:
+        from attachd.ptx.plan import Plan
+        from attachd.ptx.sources import in_job
+
+        unread: list[str] = []
+        plan = self._planner.plan(in_job(pid, unread.append))
+        if not plan.kernels:
+            remedy = unread[0] if unread else f"`attachctl ptx list {pid}` shows them"
+            raise UnknownKernel(f"no kernel in its program or libraries matches {self._pattern!r}; {remedy}")
+        if not plan.accepted:
+            reasons = [f"{demangled(each.name)} cannot be rerouted, as {each.refusal}" for each in plan.kernels]
+            more = ["nor can any other that matches"] * (len(reasons) > _REFUSALS_SHOWN)
+            raise CannotReroute("; ".join([*reasons[:_REFUSALS_SHOWN], *more, "choose another kernel"]))
+        encoded = plan.encode()
+        Plan.decode(encoded)  # for the daemon's limits
+        return encoded
 
 
-def _plan_for(pid: int, planner: "Planner", pattern: str) -> bytes:
-    from attachd.ptx.plan import Plan
-    from attachd.ptx.sources import in_job
+def _with_descendants(pids: list[int]) -> list[int]:
+    """As they are now: a plan holds only for the code that it was made from."""
+    import psutil
 
-    unread: list[str] = []
-    plan = planner.plan(in_job(pid, unread.append))
-    if not plan.kernels:
-        remedy = unread[0] if unread else f"`attachctl ptx list {pid}` shows them"
-        raise UnknownKernel(f"no kernel in its program or libraries matches {pattern!r}; {remedy}")
-    if not plan.accepted:
-        reasons = [f"{demangled(each.name)} cannot be rerouted, as {each.refusal}" for each in plan.kernels]
-        more = ["nor can any other that matches"] * (len(reasons) > _REFUSALS_SHOWN)
-        raise CannotReroute("; ".join([*reasons[:_REFUSALS_SHOWN], *more, "choose another kernel"]))
-    encoded = plan.encode()
-    Plan.decode(encoded)  # the daemon's limits, before any process is touched
-    return encoded
+    found = list(pids)
+    for pid in pids:
+        with suppress(psutil.Error):
+            found += sorted(child.pid for child in psutil.Process(pid).children(recursive=True))
+    return list(dict.fromkeys(found))
+
+
+def _refused(pid: int, error: Error) -> Target:
+    unknown = dict.fromkeys(("name", "reason", "pause_ms", "recording", "events", "dropped", "root", "membership"))
+    failure = {"name": error.name, "message": f"cannot attach to {pid}: {error.message}"}
+    return cast(Target, {"pid": pid, "state": "refused", "probes": {}, "error": failure, **unknown})

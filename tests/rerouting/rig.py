@@ -2,7 +2,13 @@
 
 import json
 
+from attachd.ptx.module import Module
+from attachd.ptx.passes import count_threads, time_blocks
+from attachd.ptx.plan import Counter, Kernel, Plan, Variant
+from tests.ptx.samples import PLAIN
 from tests.support.build import library
+
+THREADS = "__attachd_threads_add"
 
 
 def driver(*flags):
@@ -11,3 +17,10 @@ def driver(*flags):
 
 def evaluator(job):
     return lambda expression: json.loads(job.ask(expression))
+
+
+def plan_for_add(modules=1):
+    ptx = Module(PLAIN).only("add")
+    for each in (count_threads, time_blocks):
+        ptx = each.process_input({"input": {"full_ptx": ptx, "to_patch_kernel": "add"}})["output_ptx"]
+    return Plan(("both",), (Kernel("add", None, modules, (2,), (Variant(80, ptx, (Counter(THREADS, 8, 1),)),)),))

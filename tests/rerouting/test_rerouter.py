@@ -10,31 +10,20 @@ from pathlib import Path
 import pytest
 
 from attachd import rerouting
-from attachd.ptx.module import Module
 from attachd.ptx.outcomes import Outcome
-from attachd.ptx.passes import count_threads, time_blocks
-from attachd.ptx.plan import Counter, Kernel, Plan, Variant
 from attachd.rerouting import layout
 from attachd.rerouting.exchange import Exchange, first_content
 from attachd.rerouting.layout import CopyState
 from tests.ptx.samples import PLAIN, header, kernel
-from tests.rerouting.rig import driver, evaluator
+from tests.rerouting.rig import THREADS, driver, evaluator, plan_for_add
 from tests.support import rigs
 from tests.support.build import ZIG
 from tests.support.jobs import wait_until
 
 SOURCES = Path(rerouting.__file__).parent
-THREADS = "__attachd_threads_add"
 ENTRIES = [
     f"cuLaunch{form}{suffix}" for form in ("Kernel", "KernelEx", "CooperativeKernel") for suffix in ("", "_ptsz")
 ]
-
-
-def plan_for_add(modules=1):
-    ptx = Module(PLAIN).only("add")
-    for each in (count_threads, time_blocks):
-        ptx = each.process_input({"input": {"full_ptx": ptx, "to_patch_kernel": "add"}})["output_ptx"]
-    return Plan(("both",), (Kernel("add", None, modules, (2,), (Variant(80, ptx, (Counter(THREADS, 8, 1),)),)),))
 
 
 class Rerouted:
