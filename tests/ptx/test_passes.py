@@ -80,6 +80,11 @@ def test_counters_are_exact_and_results_unchanged(way):
         assert counters[SM_TIMES][3 * sm : 3 * sm + 3] == [len(spans), sum(spans), max(spans)]
 
 
+def test_other_shared_memory_keeps_its_alignment():
+    ptx = rewrite(samples.header() + ".extern .shared .align 16 .b8 tile[];" + samples.kernel(), "add", time_blocks)
+    assert ".shared .align 1024 .u64 __attachd_block_add[128];" in ptx
+
+
 def test_the_ring_keeps_the_latest_blocks():
     ptx = rewrite(samples.header() + ".entry add() { ret; }", "add", time_blocks)
     ended, *ring = run(ptx, (KEPT_BLOCKS + 2, 1, 1), (1, 1, 1), 0)[1][BLOCKS]

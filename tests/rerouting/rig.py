@@ -2,9 +2,11 @@
 
 import json
 
+from attachctl._pass_report import PassResults
 from attachd.ptx.module import Module
 from attachd.ptx.passes import count_threads, time_blocks
 from attachd.ptx.plan import Counter, Kernel, Plan, Variant
+from attachd.recording.chunks import NOTE, ChunkReader
 from tests.ptx.samples import PLAIN
 from tests.support.build import library
 
@@ -24,3 +26,9 @@ def plan_for_add(modules=1):
     for each in (count_threads, time_blocks):
         ptx = each.process_input({"input": {"full_ptx": ptx, "to_patch_kernel": "add"}})["output_ptx"]
     return Plan(("both",), (Kernel("add", None, modules, (2,), (Variant(80, ptx, (Counter(THREADS, 8, 1),)),)),))
+
+
+def results(daemon, target):
+    with daemon.path_of(target).open("rb") as file:
+        notes = [json.loads(bytes(chunk.payload)) for chunk in ChunkReader(file, "recording") if chunk.kind == NOTE]
+    return {row["name"]: row for row in PassResults(notes).rows()}

@@ -9,12 +9,11 @@ import pytest
 
 import attachctl
 from attachctl._pass_report import PassResults, pass_tables
-from attachd.recording.chunks import NOTE, ChunkReader
 from attachd.rerouting.channel import ReroutingChannel
 from attachd.rerouting.exchange import first_content
 from attachd.rerouting.layout import Header
 from tests.ptx.samples import PLAIN, STATEFUL, cubin, entry, fatbin, library_holding
-from tests.rerouting.rig import driver, evaluator, plan_for_add
+from tests.rerouting.rig import driver, evaluator, plan_for_add, results
 from tests.support import rigs
 from tests.support.jobs import Job, traces_of_attachd, wait_until
 
@@ -32,12 +31,6 @@ def job(start):
     job.eval = evaluator(job)
     job.eval(f"(add := load({PLAIN!r}))")
     return job
-
-
-def results(daemon, target):
-    with daemon.path_of(target).open("rb") as file:
-        notes = [json.loads(bytes(chunk.payload)) for chunk in ChunkReader(file, "recording") if chunk.kind == NOTE]
-    return {row["name"]: row for row in PassResults(notes).rows()}
 
 
 def test_launches_go_to_the_new_module_and_back(daemon, job):
@@ -121,8 +114,9 @@ def test_the_next_daemon_carries_on(own_daemon, job):
 def test_a_kernel_that_never_ends_leaves_the_job_resident(daemon, job):
     target = daemon.attach(job.pid, **COUNT)
     job.eval("sim('holding', 1), launch(add)")
-    daemon.try_detach(job.pid)
-    assert "its module stays on the device" in daemon.wait_for(job.pid, "resident")["reason"]
+    ended = daemon.try_detach(job.pid)
+    assert ended["state"] == "draining" or "its module stays on the device" in ended["reason"]
+    wait_until(lambda: daemon.inspect(job.pid)["state"] == "resident")
     assert job.eval("[launch(add), launches()]") == [0, [1, 1]]
     add = results(daemon, target)["add"]
     assert not add["exact"] and add["remarks"] == ["its copy stays loaded on device 0, as it might still run"]

@@ -7,12 +7,13 @@ from attachd.ptx.passes import BLOCK_WORDS, BLOCKS, KEPT_BLOCKS, MAX_SMS, SM_TIM
 from attachd.ptx.passes._request import CannotTransform, Insertions, answer
 
 _STATE = "__attachd_block_"  # in shared memory: when the block began, and how many of its threads are left
+_TILE_ALIGNMENT = 1024
 _LEAVES = re.compile(rf"(?:@\s*(?P<negated>!?)\s*(?P<guard>{NAME})\s+)?(?<![\w.$%])(?P<how>ret|exit)(?:\.uni)?\s*;")
 
 _DECLARATIONS = """
 .visible .global .align 8 .u64 {sm_times}[{sm_words}];
 .visible .global .align 8 .u64 {blocks}[{block_words}];
-.shared .align 8 .u64 {state}[2];
+.shared .align {state_alignment} .u64 {state}[{state_words}];
 """
 
 # No thread has left or diverged yet, so all of them reach the barrier.
@@ -93,7 +94,11 @@ def process_input(request: object) -> dict[str, object] | int:
 
 def _insertions(module: Module, kernel: Function) -> Insertions:
     assert kernel.body
+    # Swizzled tiles count on more alignment than they declare, so other shared memory may move by whole KiB only.
+    alignment = _TILE_ALIGNMENT if ".shared" in module.code else 8
     values = {
+        "state_alignment": alignment,
+        "state_words": max(alignment // 8, 2),
         "state": _STATE + kernel.name,
         "sm_times": SM_TIMES + kernel.name,
         "sm_words": MAX_SMS * SM_WORDS,
