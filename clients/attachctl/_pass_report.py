@@ -155,7 +155,7 @@ def _remarks(result: PassResult) -> str:
     if result["refusal"]:
         return f"refused, as {result['refusal']}"
     others = in_words({outcome: count for outcome, count in result["launches"].items() if outcome != "rerouted"})
-    partial = "" if result["exact"] else "the counters miss the last launches"
+    partial = "" if result["exact"] else "the counters miss some launches"
     return "; ".join(filter(None, (others, partial, *result["remarks"]))) or (
         "" if result["launches"] else "not launched"
     )

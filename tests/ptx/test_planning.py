@@ -13,7 +13,7 @@ from attachd.ptx.module import Module
 from attachd.ptx.passes import count_threads
 from attachd.ptx.plan import Counter, Plan
 from attachd.ptx.planning import Planner
-from attachd.ptx.sources import Image, Unit
+from attachd.ptx.sources import Image, Unit, in_file
 from tests.ptx import samples
 from tests.ptx.samples import PLAIN, header, kernel
 from tests.support import rigs
@@ -131,3 +131,9 @@ def test_any_plan_is_decoded_or_refused():
         with suppress(InvalidRequest):
             plan = Plan.decode(json.dumps(fields).encode())
             assert Plan.decode(plan.encode()) == plan
+
+
+def test_every_kernel_of_an_ordinary_program_is_accepted():
+    program = samples.compiled("-arch=sm_80", "--compress-mode=size")
+    plan = Planner([InProcess()], lambda _: True).plan(in_file(str(program), pytest.fail))
+    assert [(each.refusal, each.modules, each.module_sizes) for each in plan.kernels] == [(None, 1, (3,))] * 3
