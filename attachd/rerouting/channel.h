@@ -3,6 +3,7 @@
 #include <stdint.h>
 
 enum { CHANNEL_VERSION = 1, MAX_KERNELS = 64, MAX_VARIANTS = 256, MAX_COUNTERS = 8, MAX_COPIES = 256 };
+enum { MAX_COUNTER_BYTES = 1 << 20 }; /* of one variant */
 
 /* What became of a launch of a chosen kernel. With all but the first, the original ran. */
 enum outcome {

@@ -3,7 +3,6 @@
  * It never touches a function of the job's, synchronises only its own stream, and works in the relaxed capture mode,
  * in which its calls cannot invalidate another thread's capture.
  */
-#include <stdlib.h>
 #include <string.h>
 #include <sys/prctl.h>
 
@@ -151,7 +150,8 @@ static void load(struct copy *copy)
     uint64_t layout;
     if (!refusal && (!read_parameter_layout(copy->function, &layout) || layout != copy->parameter_layout))
         refusal = OTHER_MODULE;
-    if (!refusal && copy->value_bytes > channel->size - channel->values - values_used)
+    uint32_t room = channel->size - channel->values - values_used;
+    if (!refusal && (copy->value_bytes > room || copy->value_bytes > MAX_COUNTER_BYTES))
         refusal = NO_ROOM;
     if (refusal) {
         release(copy, true);
@@ -194,8 +194,8 @@ static bool read_counters(struct copy *copy)
     bool idle = is_idle(copy, &launches);
     if (idle && copy->report->settled && copy->report->launches == launches)
         return true;
-    char *values = malloc(copy->value_bytes + 1);
-    int error = !values;
+    static char values[MAX_COUNTER_BYTES]; /* under `gate` */
+    int error = 0;
     for (unsigned index = 0, at = 0; !error && index < copy->variant->counter_count; index++) {
         size_t bytes = copy->variant->counters[index].bytes;
         error = driver.cuMemcpyDtoHAsync_v2(values + at, copy->counters[index], bytes, copy->stream);
@@ -211,7 +211,6 @@ static bool read_counters(struct copy *copy)
         copy->report->settled = idle && still_idle && launches == launches_after;
         end_report(copy);
     }
-    free(values);
     return idle && still_idle;
 }
 

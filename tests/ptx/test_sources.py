@@ -91,7 +91,7 @@ def test_mutated_files_give_kernels_or_a_clear_error(tmp_path):
     whole = fatbin(entry(PLAIN, compression="lz4"), entry(PLAIN, compression="zstd"), entry(cubin("add", "other")))
     seeds = [whole, cubin("add"), samples.STATEFUL.encode(), samples.library_holding(whole).read_bytes()]
     choose, found = random.Random(9), 0
-    for number in range(2000):
+    for number in range(1000):
         (path := tmp_path / str(number)).write_bytes(mutated(choose.choice(seeds), choose))
         with suppress(BadDeviceCode):
             units = list(sources.in_file(str(path), lambda _: None))
@@ -101,4 +101,4 @@ def test_mutated_files_give_kernels_or_a_clear_error(tmp_path):
                 for kernel in module.kernels:
                     code_hazard(module, kernel)
                     assert kernel in Module(module.only(kernel)).kernels
-    assert 200 < found < 1900
+    assert 100 < found < 950

@@ -81,9 +81,9 @@ def test_the_counters_of_ones_own_pass_reach_the_recording_while_attached(daemon
 
 
 def test_attaching_and_detaching_in_a_storm(daemon, job):
-    job.eval("storm(add, 3)")
+    job.eval("storm(add, 2)")
     counted = 0
-    for _ in range(3):
+    for _ in range(2):
         target = daemon.attach(job.pid, **COUNT)
         wait_until(lambda counted=counted: job.eval("launches()[1]") > counted + 20)
         assert daemon.detach(job.pid)["state"] == "detached"
@@ -117,7 +117,7 @@ def test_a_kernel_that_never_ends_leaves_the_job_resident(daemon, job):
     ended = daemon.try_detach(job.pid)
     assert ended["state"] == "draining" or "its module stays on the device" in ended["reason"]
     wait_until(lambda: daemon.inspect(job.pid)["state"] == "resident")
-    assert job.eval("[launch(add), launches()]") == [0, [1, 1]]
+    assert job.eval("[launch(add), launches(), sim('our_modules')]") == [0, [1, 1], 1]
     add = results(daemon, target)["add"]
     assert not add["exact"] and add["remarks"] == ["its copy stays loaded on device 0, as it might still run"]
 

@@ -11,6 +11,7 @@ import pytest
 
 from attachd import rerouting
 from attachd.ptx.outcomes import Outcome
+from attachd.ptx.plan import MAX_COUNTER_BYTES
 from attachd.rerouting import layout
 from attachd.rerouting.exchange import Exchange, first_content
 from attachd.rerouting.layout import CopyState
@@ -222,13 +223,6 @@ def test_a_slow_load_holds_a_launch_up_only_once(job):
     assert job.outcomes() == {"LOADING": 50, "REROUTED": 1}
 
 
-def test_a_module_is_not_unloaded_under_a_running_kernel(job):
-    job("sim('holding', 1)", "launch(add)")
-    wait_until(lambda: job.counted() == [8])
-    assert job("detach()") == 1
-    assert (job.states(), job.copies()[0].report.settled, job("sim('our_modules')")) == (["LEFT_LOADED"], 0, 1)
-
-
 def test_detaching_waits_for_a_kernel_that_ends(job):
     job("sim('holding', 1)", "[launch(add, stream=made(cu.cuStreamCreate, 0)) for _ in range(65)]")
     assert job.outcomes() == {"REROUTED": 64, "NO_ROOM": 1}
@@ -278,6 +272,7 @@ def test_the_layout_is_the_same_on_both_sides(tmp_path):
         "report": layout.Report,
     }
     facts = [f"{each.name} == {each.value}" for each in (*Outcome, *CopyState)] + [f"OUTCOMES == {len(Outcome)}"]
+    facts.append(f"MAX_COUNTER_BYTES == {MAX_COUNTER_BYTES}")
     for name, mirror in structures.items():
         facts.append(f"sizeof(struct {name}) == {ctypes.sizeof(mirror)}")
         facts += [
