@@ -22,6 +22,7 @@ class Pass:
     def __init__(self, given: str, seconds: float = runner.DEFAULT_SECONDS) -> None:
         """`given` is the name of a built-in pass, or a path."""
         self._seconds = seconds
+        self.printed = b""  # in its latest `apply`
         self.name = self._label = given
         if (built_in := given.strip().lower().replace("_", "-")) in BUILT_IN:
             self.name = self._label = built_in
@@ -46,6 +47,7 @@ class Pass:
             "ebpf_instructions": [],
         }
         reply, printed = self._call("--process", request)
+        self.printed = printed
         text, modified = reply.get("output_ptx"), reply.get("modified")
         if not isinstance(text, str) or not isinstance(modified, bool | None):
             raise self._failure("gave a reply without a text output_ptx and a boolean modified", printed)

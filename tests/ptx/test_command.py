@@ -2,6 +2,9 @@
 
 import json
 import os
+import re
+import textwrap
+from pathlib import Path
 
 import pytest
 
@@ -31,6 +34,16 @@ def test_from_a_live_job_to_assembled_ptx(start, tmp_path):
     assert [step["modified"] for step in result["passes"]] == [True, True, False]
     assert result["assembled"] == ["sm_80", "sm_90"]
     assert "%smid" in (tmp_path / "out.ptx").read_text()
+
+
+def test_the_manuals_pass_works_and_what_it_prints_is_shown(tmp_path):
+    manual = (Path(__file__).parents[2] / "docs/ptx.md").read_text()
+    source = textwrap.dedent(re.search(r"    def process_input.*?\n\n", manual, re.DOTALL)[0])
+    (tmp_path / "mine.py").write_text(source + "print('hello')")
+    (tmp_path / "in.ptx").write_text(PLAIN)
+    result = attachctl_run("ptx", "run", "--pass", "mine.py", "--kernel", "add", "in.ptx", "-o", "in.ptx", cwd=tmp_path)
+    assert (result.returncode, result.stderr) == (0, "mine.py: hello\n")
+    assert "[returns]" in (tmp_path / "in.ptx").read_text()
 
 
 def test_the_table_keeps_names_as_text(tmp_path):

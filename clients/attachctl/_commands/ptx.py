@@ -3,6 +3,7 @@
 import argparse
 import os
 import re
+import sys
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ from attachctl._names import demangled
 from attachctl._output import Output
 from attachctl._passes import add_pass_options, kernel_pattern, load_passes, matcher
 from attachd.protocol.errors import CannotWrite, Error
+from attachd.protocol.text import printable
 from attachd.ptx import assembly
 from attachd.ptx.errors import BadDeviceCode, NoPtx, UnknownKernel
 
@@ -178,6 +180,9 @@ def _run(arguments: argparse.Namespace) -> Outcome:
         passes = load_passes(arguments.passes, arguments.pass_timeout)
         module, kernel = _find(arguments.source, arguments.kernel, None)
         module, changed = apply_all(passes, module, kernel)
+        for each in passes:
+            for line in each.printed.decode(errors="backslashreplace").splitlines():
+                print(printable(f"{each.name}: {line}"), file=sys.stderr)
         targets = arguments.arch or ([assembly.nearest(module.target)] if assembly.available() else [])
         for target in targets:
             assembly.assemble(module.text, target)
