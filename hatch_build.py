@@ -38,6 +38,14 @@ LIBRARIES = {
         "-ldl",
         "-pthread",
     ],
+    "attachd/rerouting/rerouter.so": [
+        "-mcpu=x86_64",
+        "-fvisibility=hidden",
+        "-D_GNU_SOURCE",
+        *(f"attachd/rerouting/{part}.c" for part in ("entries", "routing", "keeper")),
+        "-ldl",
+        "-pthread",
+    ],
     "clients/attachctl/_demo/simulated_driver.so": [
         "-mcpu=x86_64",
         "-Wl,-soname,libcuda.so.1,-Bsymbolic",

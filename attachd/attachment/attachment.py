@@ -189,6 +189,8 @@ class Attachment:
             if self.journal:
                 if self.process and not self.error and await endings.was_replaced(self.process, self.journal):
                     self.ending = endings.JOB_REPLACED  # also if a detach came first
+                if self._hosting:
+                    await self._hosting.wind_down(wait=not self.error and self.ending != endings.JOB_REPLACED)
                 self._cleanup = Cleanup(self.process, self.journal)
                 nursery.start_soon(self._cleanup.run)
                 await self._cleanup.answered()

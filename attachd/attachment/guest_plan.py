@@ -12,12 +12,16 @@ from attachd.loading.runtime import Runtime
 from attachd.process import procfs
 from attachd.process.modules import Module, ProcessView
 from attachd.protocol.errors import CannotHook, CannotLoad, NothingToProbe, OutOfResources
+from attachd.rerouting import channel as rerouting
 
 # A new thread's first malloc reserves 128 MiB for a moment, and keeps half.
 _ROOM_FOR_A_THREAD = 512 << 20
 
 
 def guests_for(view: ProcessView, request: Request) -> tuple[Guest, ...]:
+    wants_driver = any(guest.probe == rerouting.PROBE for guest in request.guests)
+    if wants_driver and not any(module.name == "libcuda.so.1" for module in view.modules):
+        raise CannotLoad("it has not loaded the CUDA driver; leave --pass out, or try when it has")
     return (*(gpu_time.guests_for(view, request.cupti) if request.gpu_time else ()), *request.guests)
 
 

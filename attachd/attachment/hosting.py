@@ -19,7 +19,7 @@ from attachd.attachment.plan import Plan, plan_catch_up
 from attachd.attachment.recorder import Recorder
 from attachd.interposer.helper import Block, Stage
 from attachd.loading import delivery
-from attachd.loading.guest import Channel, Guest, OpenChannel
+from attachd.loading.guest import Channel, Guest, OpenChannel, WindsDown
 from attachd.loading.routes import resolve_routes
 from attachd.loading.starting import start_helper
 from attachd.patching.journal import Journal, RouteRecord
@@ -27,16 +27,21 @@ from attachd.process.handle import Process
 from attachd.protocol.errors import CannotLoad, Error, NoSuchProcess, OperationTimedOut
 from attachd.protocol.framing import Json
 from attachd.protocol.text import printable
+from attachd.rerouting import channel as rerouting
 from attachd.tracer.pause import NotNow
 
 log = logging.getLogger(__name__)
 
 LOAD_SECONDS = 30.0
+_WIND_DOWN_SECONDS = 3.0
 _MAX_POLL_SECONDS = 0.05
 # The gate opens by itself after a tenth of a second, so a thread that waits there must be found sooner.
 _MAX_SECONDS_BETWEEN_TRIES = 0.04
 
-CHANNELS: dict[str, OpenChannel] = {gpu_time.PROBE: gpu_time.GpuTimeChannel}
+CHANNELS: dict[str, OpenChannel] = {
+    gpu_time.PROBE: gpu_time.GpuTimeChannel,
+    rerouting.PROBE: rerouting.ReroutingChannel,
+}
 
 
 class Hosting:
@@ -83,6 +88,14 @@ class Hosting:
     def connect(self, recorder: Recorder) -> None:
         for channel in self._channels.values():
             recorder.add_source(channel)
+
+    async def wind_down(self, *, wait: bool) -> None:
+        channels = [channel for channel in self._channels.values() if isinstance(channel, WindsDown)]
+        for channel in channels:
+            channel.request_stop()
+        with trio.move_on_after(_WIND_DOWN_SECONDS):
+            while wait and not all(channel.has_stopped for channel in channels) and not self._process.has_exited():
+                await trio.sleep(0.005)
 
     def describe(self) -> Json:
         """The guests' states, as those of probes."""

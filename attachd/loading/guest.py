@@ -3,7 +3,7 @@
 import mmap
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from attachd.loading.library import Library
 from attachd.patching.journal import GuestRecord
@@ -24,6 +24,16 @@ class Channel(Source, Protocol):
 
     def explain(self, entry_result: int) -> str:
         """The cause and the remedy of a failed entry."""
+
+
+@runtime_checkable
+class WindsDown(Protocol):
+    """The channel of a guest that has to finish while its routes still stand."""
+
+    def request_stop(self) -> None: ...
+
+    @property
+    def has_stopped(self) -> bool: ...
 
 
 OpenChannel = Callable[[mmap.mmap], Channel]

@@ -30,7 +30,7 @@ _SERVICE = "org.varlink.service"
 _INTERFACES = (INTERFACE, _SERVICE)
 _ATTACH_PARAMETERS = (
     *("pids", "probes", "funcs", "seconds", "trust_seccomp", "until_disconnect", "tree"),
-    *("library", "entry", "argument", "interpose", "gpu_time", "cupti"),
+    *("library", "entry", "argument", "interpose", "gpu_time", "cupti", "plan"),
 )
 
 

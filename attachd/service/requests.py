@@ -6,6 +6,8 @@ from attachd.loading.guest import Guest
 from attachd.process.access import Caller
 from attachd.protocol import MAX_FUNCS, MAX_SECONDS
 from attachd.protocol.errors import InvalidRequest
+from attachd.ptx.plan import MAX_PLAN_BYTES, Plan
+from attachd.rerouting.guest import guest_for
 from attachd.service.parameters import Parameters
 from attachd.service.uploads import Uploads
 
@@ -23,7 +25,7 @@ def parse_request(given: Parameters, caller: Caller, uploads: Uploads) -> Reques
         raise InvalidRequest("the duration must be above zero, and a year at most")
     if given.has("cupti") and not gpu_time:
         raise InvalidRequest("--cupti is for --gpu-time; give that too")
-    guests = _users_guest(given, uploads)
+    guests = _users_guest(given, uploads) + _rerouter(given, uploads)
     if names == [] and not (funcs or guests or gpu_time):
         raise InvalidRequest("nothing was asked for; name a probe or a function, or leave probes out")
     return Request(
@@ -37,6 +39,18 @@ def parse_request(given: Parameters, caller: Caller, uploads: Uploads) -> Reques
         gpu_time=gpu_time,
         cupti=uploads.library(given.integer("cupti")) if given.has("cupti") else None,
     )
+
+
+def _rerouter(given: Parameters, uploads: Uploads) -> tuple[Guest, ...]:
+    if not given.has("plan"):
+        return ()
+    if given.flag("interpose"):
+        raise InvalidRequest("--pass and --interpose would both take the job's calls; give one of them")
+    if given.flag("tree"):
+        raise InvalidRequest("a plan holds for the code that it was made from; give PIDs instead of a tree")
+    uploads.require_own_code("rewritten kernels")
+    file = uploads.file(given.integer("plan"))
+    return (guest_for(Plan.decode(file.read(0, min(file.size, MAX_PLAN_BYTES + 1)))),)
 
 
 def _users_guest(given: Parameters, uploads: Uploads) -> tuple[Guest, ...]:

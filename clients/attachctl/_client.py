@@ -2,9 +2,11 @@
 
 import os
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any, BinaryIO, Self, cast
 
 from attachctl._output import Output
+from attachctl._passes import Rerouting
 from attachctl._private_daemon import connect
 from attachctl._types import Listing, Target
 from attachctl._uploads import upload
@@ -45,20 +47,31 @@ class Client:
         interpose: bool = False,
         gpu_time: bool = False,
         cupti: str | os.PathLike[str] | None = None,
+        passes: Iterable[str | os.PathLike[str]] = (),
+        kernel: str | None = None,
+        pass_seconds: float | None = None,
     ) -> list[Target]:
         """Returns once recording. With `until_closed`, the attachments end when this client does."""
-        reply = self._connection.call(
-            "Attach",
-            pids=list(pids),
+        attach = partial(
+            self._attach,
+            library,
+            cupti,
             probes=None if probes is None else list(probes),
             funcs=list(funcs),
             seconds=seconds,
             trust_seccomp=trust_seccomp,
             until_disconnect=until_closed,
-            **_if_set(tree=tree, entry=entry, argument=argument, interpose=interpose, gpu_time=gpu_time),
-            **_if_set(library=self._upload(library), cupti=self._upload(cupti)),
+            **_if_set(entry=entry, argument=argument, interpose=interpose, gpu_time=gpu_time),
         )
-        return cast(list[Target], reply["targets"])
+        if (passes := list(passes)) or kernel is not None:
+            return Rerouting(passes, kernel, pass_seconds).attach(self._connection, list(pids), attach, tree=tree)
+        return attach(pids=list(pids), **_if_set(tree=tree))
+
+    def _attach(
+        self, library: str | os.PathLike[str] | None, cupti: str | os.PathLike[str] | None, /, **parameters: Any
+    ) -> list[Target]:
+        uploads = _if_set(library=self._upload(library), cupti=self._upload(cupti))
+        return cast(list[Target], self._connection.call("Attach", **parameters, **uploads)["targets"])
 
     def detach(self, pids: Iterable[int], *, tree: bool = False) -> list[Target]:
         """Returns once the recordings are whole."""

@@ -31,11 +31,18 @@ class Device(TypedDict):
     used_bytes: int | None
 
 
+class ChosenKernel(TypedDict):
+    name: str
+    refusal: str | None
+    launches: dict[str, int]
+
+
 class Probe(TypedDict):
     active: bool
     reason: str | None
     hooks: list[Hook]
     gap_ms: float | None
+    kernels: NotRequired[list[ChosenKernel]]  # of `pass`
 
 
 class Library(TypedDict):

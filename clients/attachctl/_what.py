@@ -5,6 +5,7 @@ from functools import partial
 
 from attachctl._arguments import Gather, duration, words
 from attachctl._client import Client
+from attachctl._passes import add_rerouting_options
 from attachctl._types import Target
 from attachd.protocol import FUNC_STACK_BYTES
 
@@ -39,6 +40,7 @@ def add_what(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--cupti", metavar="FILE", help="for a job that has not loaded one (default: near its CUDA libraries)"
     )
+    add_rerouting_options(parser)
     parser.add_argument("--for", dest="seconds", type=duration, metavar="TIME", help="detach after 10s, 1m30s, ...")
     parser.add_argument(
         "--trust-seccomp",
@@ -63,6 +65,9 @@ def attach_as_asked(
         argument=arguments.lib_arg,
         interpose=arguments.interpose,
         gpu_time=arguments.gpu_time,
+        passes=arguments.passes or (),
+        kernel=arguments.kernel,
+        pass_seconds=arguments.pass_timeout,
     )
     targets = attach(pids, cupti=arguments.cupti)
     lacking = [target["pid"] for target in targets if target["error"] and target["error"]["name"] == "NoCupti"]

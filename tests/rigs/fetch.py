@@ -17,6 +17,12 @@ FROM_PYPI |= {
     "cupti-13": "nvidia-cuda-cupti<14",
     "cupti-12": "nvidia-cuda-cupti-cu12",
 }
+NVCC = [f"nvidia-{part}==13.0.*" for part in ("cuda-nvcc", "nvvm", "cuda-crt", "cuda-runtime", "cuda-cccl")]
+
+
+def has_nvcc():
+    found = shutil.which("nvcc")
+    return found and "release 13" in subprocess.check_output([found, "--version"], text=True)
 
 
 def fetch(name, command_for):
@@ -34,6 +40,8 @@ def main():
     RIGS.mkdir(exist_ok=True)
     pip = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target"]
     fetched = [fetch(name, lambda folder, spec=spec: [*pip, folder, spec]) for name, spec in FROM_PYPI.items()]
+    if not has_nvcc():
+        fetched.append(fetch("nvcc", lambda folder: [*pip, folder, *NVCC]))
     if os.geteuid() == 0 and shutil.which("debootstrap"):
         bootstrap = ["debootstrap", "--variant=minbase", "--include=systemd,dbus,python3-venv", "bookworm"]
         fetched.append(fetch("systemd", lambda folder: [*bootstrap, folder]))
