@@ -4,32 +4,32 @@ import logging
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from functools import partial
+from typing import Protocol
 
 import trio
 
 from attachd.attachment import endings, recovery
 from attachd.attachment.blocking import in_thread, read_job
+from attachd.attachment.checks import check_kind
 from attachd.attachment.cleanup import Cleanup
-from attachd.attachment.closing import close_recording
+from attachd.attachment.closing import close_recording, note_threads_and_modules
 from attachd.attachment.endings import Ending
-from attachd.attachment.entering import enter
+from attachd.attachment.enrichment import join
+from attachd.attachment.entering import undo_failed_try
 from attachd.attachment.faults import as_error
-from attachd.attachment.follower import Follower
-from attachd.attachment.hosting import Hosting, resume_hosting
-from attachd.attachment.in_flight import read_in_flight
-from attachd.attachment.pausing import Pauser
-from attachd.attachment.plan import Plan, plan_attach
-from attachd.attachment.recorder import Recorder, RecordingFailed, describe_start, describe_threads
+from attachd.attachment.follower import INTERVAL, name_sites
+from attachd.attachment.injection import Injection
+from attachd.attachment.kernel_probes import Registration
+from attachd.attachment.kernel_watch import KernelWatch
+from attachd.attachment.opening import describe_start, new_journal
+from attachd.attachment.recorder import Recorder, RecordingFailed
 from attachd.attachment.request import Request
 from attachd.attachment.status import blank_target, describe_cleanup
 from attachd.attachment.store import Store
-from attachd.interposer.clock import Clock
 from attachd.patching.journal import Journal
 from attachd.process.access import Caller
-from attachd.process.devices import devices_of
 from attachd.process.handle import Process
 from attachd.process.job import membership
-from attachd.process.maps import Maps
 from attachd.protocol.errors import CannotWrite, Error, OperationInProgress
 from attachd.protocol.framing import Json
 from attachd.protocol.text import printable
@@ -40,6 +40,17 @@ log = logging.getLogger(__name__)
 DRAIN_INTERVAL = 0.02
 
 
+# Most children of a job exec or exit at once, and are not worth entering.
+_INFANCY_SECONDS = 0.2
+
+
+class Heirs(Protocol):
+    """The tree that an attachment is in."""
+
+    async def inherit(self, attachment: "Attachment", registration: Registration) -> bool:
+        """Takes the children that the kernel has seen; and says whether it takes the registration too."""
+
+
 class Attachment:
     def __init__(
         self, store: Store, attachment_id: str, pid: int, name: str, process: Process | None, owner: Caller
@@ -48,7 +59,9 @@ class Attachment:
         self.id, self.pid, self.name = attachment_id, pid, name
         self.process = process
         self.root: int | None = None
+        self.heirs: Heirs | None = None
         self.journal: Journal | None = None
+        self.kernel: KernelWatch | None = None
         self.error: Error | None = None  # why the attach failed
         self.ending: Ending | None = None
         self.ready = trio.Event()  # recording, or refused
@@ -56,43 +69,35 @@ class Attachment:
         self._finished = trio.Event()
         self._store = store
         self._recorder: Recorder | None = None
+        self._injection: Injection | None = None
         self._cleanup: Cleanup | None = None
         self._must_end = trio.Event()
-        self._pauser: Pauser | None = None
-        self._hosting: Hosting | None = None
         self._membership: Json | None = None
 
-    async def run(self, request: Request) -> None:
-        self.root = request.root
+    async def run(self, request: Request, birth: Registration | None = None) -> None:
+        """With a `birth`, the kernel is recording the process already."""
+        self.root, self.kernel = request.root, KernelWatch(self.pid, birth) if birth else None
         try:
-            maps = await self._attach(request)
+            await self._attach(request)
         except RecordingFailed as failure:
             self.error = CannotWrite(f"{failure}; make room for it")
         except Exception as error:
             self.error = as_error(error)
         else:
-            await self._record(maps)
+            await self._record()
         await self._clean_up()
 
     async def adopt(self, journal: Journal) -> None:
         """Carries on where an earlier daemon was cut off."""
         self.journal, self.root = journal, journal.root
         self._recorder = await in_thread(recovery.resume_recording, self._store.recording_path(self.id))
-        rings = self.process and await recovery.reopen_rings(self.process, journal)
-        if self._recorder and rings:
-            self._recorder.connect(rings)
-        if self._recorder and self.process:
-            self._hosting = await resume_hosting(self.process, journal, self._recorder)
-            with suppress(Error, OSError):
-                self._recorder.learn_segments(await read_job(self.pid, Maps.of, self.process))
-                self._membership = await read_job(self.pid, membership, self.pid)
         if self.process is None:
             self.end(endings.JOB_EXITED)
-        elif not (self._recorder and self._hosting and rings and rings.recording):
+        elif not (self._recorder and await self._resume(self.process, journal, self._recorder)):
             self.end(Ending("the daemon died, and the next could not carry on with the recording", complete=False))
         elif journal.ends_with_client:
             self.end(Ending("the daemon died, and its client with it", complete=False))
-        await self._record(None)
+        await self._record()
         await self._clean_up()
 
     def end(self, ending: Ending) -> None:
@@ -113,54 +118,107 @@ class Attachment:
         self.end(Ending(reason, complete=True))
         await self.ended.wait()
 
-    async def _attach(self, request: Request) -> Maps:
-        assert self.process
-        self._pauser = Pauser(self.process, request.trust_seccomp)
-        plan, rings = await enter(self.process, self._pauser, partial(self._prepare, self.process, request))
-        assert self._recorder
-        self._recorder.connect(rings)
-        self._recorder.learn_segments(plan.maps)
-        await in_thread(self._recorder.add_hooks, plan.descriptions)
-        if plan.guests:
-            self._hosting = Hosting(self.process, plan.journal, self._replace_journal)
-            plan = await self._hosting.bring_in(plan, self._pauser, self._recorder)
-        await in_thread(self._recorder.note, "modules", plan.modules)
-        await in_thread(self._recorder.note, "threads", describe_threads(plan.threads))
-        rings.start()
-        return plan.maps
+    async def _attach(self, request: Request) -> None:
+        process, not_entered = self.process, {}
+        if request.injects and self.kernel:
+            not_entered = await self._try_to_inject(request)
+        elif request.injects:
+            await self._inject(request)
+        elif process and not self.kernel:
+            await read_job(self.pid, check_kind, process)
+        if request.kernel_probes and process and not self.kernel:
+            self.kernel = await KernelWatch.start(process, self.owner, request.kernel_probes, tree=bool(self.root))
+            if not self._injection:
+                self.kernel.require_something()
+        recorder = await self._open_recording()
+        if not self._injection:
+            path, born = self._store.journal_path(self.id), process.start_ticks if process else 0
+            self.journal = new_journal(path, request, self.pid, self.name, born)
+            self.journal.probes = not_entered
+            await in_thread(self.journal.save)
+            with suppress(Error, OSError):
+                if process:
+                    await note_threads_and_modules(process, self.owner, recorder)
+        if self.kernel:
+            recorder.add_source(self.kernel)
+        if not process:
+            self.end(endings.JOB_EXITED)
 
-    async def _prepare(self, process: Process, request: Request) -> Plan:
-        ring_bytes, journal_path = self._store.quotas.ring_bytes, self._store.journal_path(self.id)
-        plan = await read_job(process.pid, plan_attach, process, request, ring_bytes, journal_path)
-        if self._recorder is None:
-            start = await read_job(process.pid, describe_start, process, self.id, self.owner.uid)
+    async def _inject(self, request: Request) -> None:
+        assert self.process
+        self._injection = Injection(self.process, request.trust_seccomp, self._replace_journal)
+        path = self._store.journal_path(self.id)
+        await self._injection.begin(request, self._store.quotas.ring_bytes, path, self._open_recording)
+
+    async def _try_to_inject(self, request: Request) -> Json:
+        """What the kernel has recorded of a child is kept either way. Returns the probes that are then inactive."""
+        await trio.sleep(_INFANCY_SECONDS if self.process else 0)
+        reason = "it ended before it could be entered"
+        if self.process and not self.process.has_exited() and not self.ending:
+            try:
+                await self._inject(request)
+                return {}
+            except Error as refusal:
+                reason = refusal.message
+            if self.journal:
+                await undo_failed_try(self.process, self.journal)
+        self._injection = None
+        return {name: {"active": False, "reason": reason, "hooks": [], "gap_ms": None} for name in request.inner_probes}
+
+    async def _open_recording(self) -> Recorder:
+        if not self._recorder:
+            birth = self.kernel and self.kernel.registration
+            known = {"pid": self.pid, "name": self.name, "parent": birth.parent if birth else None}
+            since_ns = birth.since_ns if birth else None
+            start = await read_job(self.pid, describe_start, self.id, self.owner, known, self.process, since_ns)
             self._membership = start["process"]["membership"]
             self._recorder = await in_thread(Recorder.create, self._store.recording_path(self.id), start)
-            if plan.uses_cuda and "gpu_mem" in plan.journal.probes and (devices := await devices_of(process.pid)):
-                await in_thread(self._recorder.note, "devices", {"devices": devices})
-        await in_thread(plan.journal.save)
-        self.journal = plan.journal
-        return plan
+        return self._recorder
 
-    async def _record(self, planned_for: Maps | None) -> None:
+    async def _resume(self, process: Process, journal: Journal, recorder: Recorder) -> bool:
+        with suppress(Error, OSError):
+            await read_job(self.pid, self.owner.require_access, process)
+            self._membership = await read_job(self.pid, membership, self.pid)
+        if journal.regions:
+            self._injection = Injection(process, journal.trust_seccomp, self._replace_journal)
+            if not await self._injection.resume(journal, recorder):
+                return False
+        if journal.kernel_probes and not journal.ends_with_client:
+            self.kernel = await KernelWatch.start(
+                process, self.owner, list(journal.kernel_probes), tree=bool(self.root)
+            )
+            self.kernel.note_gap_since(recorder.last_heard_ns)
+            recorder.add_source(self.kernel)
+        return True
+
+    async def _record(self) -> None:
         self.ready.set()
         process, journal, recorder = self.process, self.journal, self._recorder
         if not (process and journal and recorder) or self.ending:
             return
-        follower = Follower(process, journal, recorder, planned_for, self._replace_journal)
+        follower = self._injection and self._injection.follower(journal, recorder)
+        tasks: tuple[Callable[[], Awaitable[Ending | None]], ...] = (
+            partial(self._drain, recorder),
+            follower.run if follower else partial(self._name_sites, process, recorder),
+            *([self.kernel.follow] if self.kernel else []),
+            partial(endings.exit_of, process),
+            partial(endings.exec_or_new_credentials, process, journal),
+            partial(endings.time_limit, journal, self._store.quotas.recording_seconds),
+        )
         async with trio.open_nursery() as nursery:
-            for task in (
-                partial(self._drain, recorder),
-                follower.run,
-                partial(endings.exit_of, process),
-                partial(endings.exec_or_new_credentials, process, journal),
-                partial(endings.time_limit, journal, self._store.quotas.recording_seconds),
-            ):
+            for task in tasks:
                 nursery.start_soon(self._end_after, task)
             await self._must_end.wait()
             recorder.stop()
             nursery.cancel_scope.cancel()
-        await self._end_after(follower.close)
+        if follower:
+            await self._end_after(follower.close)
+
+    async def _name_sites(self, process: Process, recorder: Recorder) -> None:
+        while True:
+            await trio.sleep(INTERVAL)
+            with suppress(Error, OSError):
+                await name_sites(process, self.owner, recorder)
 
     async def _drain(self, recorder: Recorder) -> None:
         shortage = partial(self._store.shortage_for, self.id, self.owner)
@@ -185,12 +243,16 @@ class Attachment:
     async def _clean_up(self) -> None:
         if self._recorder:
             self._recorder.stop()
+        if self.process and self.journal and not self.error and await endings.was_replaced(self.process, self.journal):
+            self.ending = endings.JOB_REPLACED  # also if a detach came first
+        if self.kernel:
+            await in_thread(self.kernel.stop)
+            if not (self.heirs and await self.heirs.inherit(self, self.kernel.registration)):
+                await in_thread(self.kernel.registration.close)
         async with trio.open_nursery() as nursery:
-            if self.journal:
-                if self.process and not self.error and await endings.was_replaced(self.process, self.journal):
-                    self.ending = endings.JOB_REPLACED  # also if a detach came first
-                if self._hosting:
-                    await self._hosting.wind_down(wait=not self.error and self.ending != endings.JOB_REPLACED)
+            if self.journal and self.journal.regions:
+                if self._injection:
+                    await self._injection.wind_down(wait=not self.error and self.ending != endings.JOB_REPLACED)
                 self._cleanup = Cleanup(self.process, self.journal)
                 nursery.start_soon(self._cleanup.run)
                 await self._cleanup.answered()
@@ -228,17 +290,16 @@ class Attachment:
         """Longest first."""
         if not (self.process and self.journal and self._recorder):
             return []
+        batches = [await in_thread(self.kernel.registration.in_flight)] if self.kernel and not self.ending else []
         with suppress(Error, OSError):
-            events = await read_job(self.pid, read_in_flight, self.process, self.journal)
-            await in_thread(Clock().convert, events)
-            return describe_in_flight(events, self._recorder.hooks)
-        return []
+            batches += [await self._injection.in_flight(self.journal)] if self._injection else []
+        return describe_in_flight(join(batches), self._recorder.hooks)
 
     def describe(self) -> Json:
         """As a Target of the Varlink interface."""
         recorder, cleanup = self._recorder, self._cleanup
         target: Json = blank_target(self.pid, self.name) | {"root": self.root, "membership": self._membership}
-        target["pause_ms"] = self._pauser and self._pauser.longest_pause_ms
+        target["pause_ms"] = self._injection.pauser.longest_pause_ms if self._injection else 0.0
         if self.error and (self.finished or not cleanup or not cleanup.unfinished):
             stays = cleanup and cleanup.stays
             return target | {
@@ -246,7 +307,8 @@ class Attachment:
                 "reason": stays or None,
                 "error": self.error.as_json(),
             }
-        probes = (self.journal.probes if self.journal else {}) | (self._hosting.describe() if self._hosting else {})
+        probes = (self.journal.probes if self.journal else {}) | (self._injection.guests if self._injection else {})
+        probes |= self.kernel.probes if self.kernel else {}
         target |= {"state": "attached", "probes": probes}
         if recorder and not self.error:
             target |= {"recording": self.id, "events": recorder.events, "dropped": recorder.dropped}
@@ -256,4 +318,6 @@ class Attachment:
             target |= {"state": "draining", "reason": reason}
             if cleanup:
                 target |= describe_cleanup(cleanup, finished=self.finished, failure=self.error)
+            elif self.finished:
+                target["state"] = "exited" if self.ending == endings.JOB_EXITED else "detached"
         return target

@@ -22,7 +22,7 @@ async def close_recording(
     recorder: Recorder, journal: Journal, process: Process | None, removal: Removal | None, ending: Ending
 ) -> Ending:
     """Returns the ending as it turned out."""
-    if removal and removal.state == "exited" and ending.complete:
+    if ending.complete and (removal.state == "exited" if removal else not process or process.has_exited()):
         ending = JOB_EXITED
     unreturned, arguments = removal.unreturned if removal else {}, {}
     with suppress(Error, OSError):

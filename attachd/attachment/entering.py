@@ -12,6 +12,7 @@ from attachd.attachment.pausing import CHANGED, Pauser
 from attachd.attachment.plan import Plan
 from attachd.attachment.removal import UNPATCH_SECONDS
 from attachd.interposer.rings import Rings
+from attachd.patching.journal import Journal
 from attachd.process.handle import Process
 from attachd.protocol.errors import NoSafeMoment, NoSuchProcess
 from attachd.tracer.pause import NotNow
@@ -49,12 +50,12 @@ async def enter(process: Process, pauser: Pauser, prepare: Callable[[], Awaitabl
         except (NotNow, PlanOutdated, *CHANGED) as obstacle:
             await patience.wait(obstacle)
             if plan and isinstance(obstacle, PlanOutdated):
-                await _undo_failed_try(process, plan)
+                await undo_failed_try(process, plan.journal)
                 plan = None
 
 
-async def _undo_failed_try(process: Process, plan: Plan) -> None:
+async def undo_failed_try(process: Process, journal: Journal) -> None:
     with trio.move_on_after(UNPATCH_SECONDS):
-        await Cleanup(process, plan.journal).run()
+        await Cleanup(process, journal).run()
         return
     raise NoSafeMoment("it changed during the attach, and then could not be paused; try again later")

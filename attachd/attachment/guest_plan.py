@@ -19,6 +19,8 @@ _ROOM_FOR_A_THREAD = 512 << 20
 
 
 def guests_for(view: ProcessView, request: Request) -> tuple[Guest, ...]:
+    if request.lost_library:
+        raise CannotLoad(f"the daemon was restarted, and no longer has {request.lost_library}; attach the tree again")
     wants_driver = any(guest.probe == rerouting.PROBE for guest in request.guests)
     if wants_driver and not any(module.name == "libcuda.so.1" for module in view.modules):
         raise CannotLoad("it has not loaded the CUDA driver; leave --pass out, or try when it has")

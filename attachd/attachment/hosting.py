@@ -65,7 +65,7 @@ class Hosting:
         try:
             await self._start_helper(plan, pauser)
             await self._await(Stage.AWAITING_FILES)
-            homes = list(dict.fromkeys(home.name for home in plan.homes.values()))
+            homes = list(dict.fromkeys(home.name if home.has_soname else home.path for home in plan.homes.values()))
             await read_job(process.pid, delivery.deliver, process, journal, plan.runtime, guests, homes)
             await self.open_channels()
             self._check_loaded(await self._await(Stage.LOADED), guests)

@@ -1,5 +1,6 @@
 """What can be said about a process without stopping it."""
 
+from attachd.attachment import kernel_probes
 from attachd.attachment.checks import check_enterable, check_kind, viewing
 from attachd.attachment.selection import Selection
 from attachd.process.access import Caller
@@ -26,7 +27,9 @@ def inspect(process: Process, caller: Caller, *, attached: bool) -> Json:
                 found |= {"state": "resident", "reason": f"an earlier attachment has left {names} loaded"}
             selection = Selection(view, any(thread.shadow_stack for thread in threads))
             selection.add_requested(None, [])
-            found["probes"] = {name: _not_yet_active(probe) for name, probe in selection.describe().items()}
+            probes = selection.describe() | kernel_probes.describe(view, list(kernel_probes.BY_TRACEPOINTS))
+            uprobes = kernel_probes.describe(view, list(kernel_probes.BY_UPROBES))
+            found |= {"probes": _not_yet_active(probes), "uprobes": _not_yet_active(uprobes)}
             check_enterable(view, threads, trust_seccomp=False)
             find_slack(view)
             if is_frozen(process):
@@ -40,6 +43,9 @@ def inspect(process: Process, caller: Caller, *, attached: bool) -> Json:
     return found | {"attachable": True}
 
 
-def _not_yet_active(probe: Json) -> Json:
-    applies = "applies" + (f", but {probe['reason']}" if probe["reason"] else "")
-    return probe | {"active": False, "reason": applies if probe["active"] else probe["reason"]}
+def _not_yet_active(probes: Json) -> Json:
+    def reason(probe: Json) -> str:
+        applies = "applies" + (f", but {probe['reason']}" if probe["reason"] else "")
+        return applies if probe["active"] else str(probe["reason"])
+
+    return {name: probe | {"active": False, "reason": reason(probe)} for name, probe in probes.items()}

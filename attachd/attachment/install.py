@@ -1,7 +1,6 @@
 """The pause that carries out a plan: map, then patch. Runs on the worker's thread."""
 
 import errno
-import os
 import resource
 from contextlib import ExitStack
 from itertools import groupby
@@ -10,7 +9,7 @@ from attachd.attachment.plan import Plan
 from attachd.interposer import layout
 from attachd.interposer.helper import Helper, Span
 from attachd.interposer.image import load_image
-from attachd.interposer.mapping import HOOK_CALLS, SEGMENT_QUERY, map_interposer, planned_calls, set_alive
+from attachd.interposer.mapping import HOOK_CALLS, SEGMENT_QUERY, map_code, map_rings, planned_calls, set_alive
 from attachd.interposer.rings import Rings
 from attachd.loading.starting import GATE_CALL
 from attachd.protocol.errors import NotAttachable, OutOfResources
@@ -99,14 +98,13 @@ def _map(pause: Pause, plan: Plan) -> Rings | None:
         thread = cleanup.enter_context(borrowed(pause, slack, journal.token, planned))
         for loan in plan.loans:
             loan.grant(pid)
-            if loan.resource == resource.RLIMIT_NOFILE:  # needed only until the memfd is mapped
+            if loan.resource == resource.RLIMIT_NOFILE:  # needed only until the memfds are mapped
                 cleanup.callback(loan.withdraw, pid)
-        memfd = map_interposer(pause, thread, journal.token, plan.regions, contents, plan.keep_descriptor_at)
-        cleanup.callback(os.close, memfd)
-        if not plan.is_first:
-            return None
-        set_alive(pause.memory, main, True)
-        return Rings(memfd, journal.token, main.size)
+        rings = map_rings(pause, thread, journal.token, main, plan.keep_descriptor_at) if plan.is_first else None
+        map_code(pause, thread, journal.token, plan.regions, contents)
+        if plan.is_first:
+            set_alive(pause.memory, main, True)
+        return rings
 
 
 def _fill_table(pause: Pause, plan: Plan) -> None:

@@ -17,11 +17,13 @@ from attachd.bpf.members import AlreadyRegistered, Job, Member
 from attachd.probes import dataload, dist_sync, system_calls
 from attachd.process.access import Caller
 from attachd.process.handle import Process
+from attachd.process.host import finding
 from attachd.process.modules import ProcessView
 from attachd.protocol.errors import Error
 from attachd.protocol.framing import Json
 from attachd.protocol.text import from_job
 from attachd.recording.events import EVENT, Events, HookDescription
+from attachd.recording.source import Note
 
 _TRACEPOINT_PROBES = {
     dataload.NAME: (dataload.PROBE, Flag.DATALOAD, Group.FAULTS),
@@ -29,19 +31,28 @@ _TRACEPOINT_PROBES = {
 }
 BY_TRACEPOINTS, BY_UPROBES = tuple(_TRACEPOINT_PROBES), tuple(uprobe_selection.PROBES)
 
+EXITED = "the process exited"
+
 _FILES_IN_A_NOTE = 2000
 _ENDS = {
-    End.EXITED: "the process exited",
+    End.EXITED: EXITED,
     End.EXECUTED: "the process ran another program",
     End.BECAME_FOREIGN: "the process changed its credentials, or ran a program that did",
 }
-
-Note = tuple[str, Json]
 
 
 def check() -> str | None:
     """Why eBPF cannot work here, with the remedy."""
     return loader.obstacle()
+
+
+def findings() -> list[Json]:
+    """For `attachctl doctor`."""
+    found = []
+    for name, reason in (dict.fromkeys(BY_TRACEPOINTS, check()) | {"no-inject": loader.obstacle(uprobes=True)}).items():
+        cause, _, remedy = (reason or "").rpartition("; ")
+        found.append(finding(name, "warning", cause, remedy) if reason else finding(name, "ok", "eBPF can be used"))
+    return found
 
 
 def describe(view: ProcessView, names: list[str]) -> Json:
@@ -91,6 +102,7 @@ class Registration:
         self.process, self.obstacle = process, obstacle
         self._owner, self._member, self._names, self._settled = owner, member, names, settled
         self._notes: deque[Note] = deque()
+        self.reported_drops = 0  # a recording has these already
         self._lost_children = 0
         self._following = threading.Lock()
         followed = [name for name in names if name not in settled]
@@ -101,6 +113,11 @@ class Registration:
     def probes(self) -> Json:
         known = self._settled | (self._uprobes.probes if self._uprobes else {})
         return {name: known.get(name) or probe_status([], self.ended) for name in self._names}
+
+    @property
+    def can_record(self) -> bool:
+        """Now, or once a library is loaded."""
+        return bool(self._uprobes) or any(probe["active"] for probe in self._settled.values())
 
     @property
     def descriptions(self) -> list[HookDescription]:

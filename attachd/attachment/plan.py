@@ -1,12 +1,11 @@
 """Everything about a change to a job that can be worked out while it runs on."""
 
-import os
-import time
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from attachd.attachment.checks import check_enterable, check_kind, viewing
 from attachd.attachment.guest_plan import check_guests, guests_for
+from attachd.attachment.opening import new_journal
 from attachd.attachment.request import Request
 from attachd.attachment.selection import Selection, Site
 from attachd.interposer import helper, layout, limits, memfd
@@ -19,7 +18,7 @@ from attachd.loading.guest import Guest
 from attachd.loading.runtime import Runtime
 from attachd.loading.starting import first_block
 from attachd.patching.island import Island, neighbours
-from attachd.patching.journal import Identity, Journal
+from attachd.patching.journal import Journal
 from attachd.patching.patch import Patch, PatchState, Route, file_position
 from attachd.probes.declare import find_driver
 from attachd.process import procfs
@@ -80,7 +79,8 @@ def plan_attach(process: Process, request: Request, ring_bytes: int, journal_pat
             runtime, homes = check_guests(view, request, guests)
             (selection := Selection(view, shadow_stack)).add_for_loading(runtime)
             return replace(_plan_loading(view, journal, selection, threads, placer, main, runtime, guests), homes=homes)
-        selection.require_something()
+        if not request.kernel_probes:
+            selection.require_something()
         return _assemble(view, journal, selection, threads, placer, [main])
 
 
@@ -122,26 +122,8 @@ def _is_placed(view: ProcessView, patch: Patch) -> bool:
 
 def _new_journal(view: ProcessView, request: Request, path: Path, probes: Json) -> Journal:
     process, stack_start = view.process, procfs.read_stat(view.directory).stack_start
-    return Journal(
-        path=path,
-        id=path.stem,
-        owner=request.owner,
-        process=Identity(process.pid, process.name, process.start_ticks, procfs.boot_id(), stack_start),
-        attached_ticks=int(time.clock_gettime(time.CLOCK_BOOTTIME) * os.sysconf("SC_CLK_TCK")) - 1,
-        layout_version=layout.LAYOUT_VERSION,
-        trust_seccomp=request.trust_seccomp,
-        ends_at=request.ends_at(),
-        root=request.root,
-        ends_with_client=request.ends_with_client,
-        probe_names=request.probes,
-        funcs=request.funcs,
-        probes=probes,
-        hook_ids={},
-        slacks=(find_slack(view),),
-        regions=(),
-        patches=(),
-        loans=(),
-    )
+    journal = new_journal(path, request, process.pid, process.name, process.start_ticks, stack_start)
+    return replace(journal, probes=probes, slacks=(find_slack(view),))
 
 
 def _assemble(

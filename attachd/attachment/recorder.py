@@ -1,8 +1,6 @@
 """Moves events from the rings into one recording. Its methods block, so they run off trio's thread."""
 
 import json
-import os
-import platform
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,22 +8,16 @@ from dataclasses import asdict
 from pathlib import Path
 
 import numpy as np
-import psutil
 
-from attachd import __version__
 from attachd.attachment.enrichment import Enricher, join
-from attachd.interposer.clock import Clock, describe_clock
+from attachd.interposer.clock import Clock
 from attachd.interposer.layout import MAX_HOOKS
 from attachd.interposer.rings import Rings, RingsDamaged
 from attachd.probes.releases import RELEASE
-from attachd.process import procfs
-from attachd.process.handle import Process
-from attachd.process.job import membership
 from attachd.process.maps import Maps
 from attachd.process.threads import ThreadFacts
 from attachd.protocol.errors import CannotWrite
 from attachd.protocol.framing import Json
-from attachd.protocol.text import from_job
 from attachd.recording.chunks import NOTE, ChunkReader
 from attachd.recording.events import Events, HookDescription
 from attachd.recording.reader import Reader
@@ -36,7 +28,6 @@ from attachd.recording.writer import Writer
 _RESERVE_BYTES, _RESERVE_SHARE = 1 << 30, 0.05
 _SITES_AT_ONCE = 500
 _EVENTS_AT_ONCE = 1 << 18
-_MAX_COMMAND_CHARACTERS = 65536
 
 
 class RecordingFailed(Exception):
@@ -233,31 +224,6 @@ class Recorder:
         disk = self._writer.disk()
         if disk.f_bavail * disk.f_frsize < min(_RESERVE_BYTES, disk.f_blocks * disk.f_frsize * _RESERVE_SHARE):
             raise RecordingFailed("the disk that holds the recording is nearly full")
-
-
-def describe_start(process: Process, recording: str, owner: int) -> Json:
-    arguments = procfs.read(f"{process.live_dir()}/cmdline")[:_MAX_COMMAND_CHARACTERS].rstrip(b"\0").split(b"\0")
-    started = psutil.boot_time() + process.start_ticks / os.sysconf("SC_CLK_TCK")
-    return {
-        "id": recording,
-        "owner": owner,
-        "attachd": __version__,
-        "host": {
-            "name": platform.node(),
-            "kernel": platform.release(),
-            "machine": platform.machine(),
-            "boot_id": procfs.boot_id(),
-        },
-        "process": {
-            "pid": process.pid,
-            "name": process.name,
-            "command": list(map(from_job, arguments)),
-            "started_realtime_ns": int(started * 1e9),
-            "parent": procfs.read_stat(f"/proc/{process.pid}").parent,
-            "membership": membership(process.pid),
-        },
-        "clock": describe_clock(),
-    }
 
 
 def describe_threads(threads: list[ThreadFacts]) -> Json:

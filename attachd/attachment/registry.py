@@ -13,6 +13,7 @@ from attachd.attachment.checks import attachments_in, open_for
 from attachd.attachment.endings import Ending
 from attachd.attachment.faults import as_error
 from attachd.attachment.inspection import inspect
+from attachd.attachment.kernel_probes import Registration
 from attachd.attachment.removal import UNPATCH_SECONDS, Removal
 from attachd.attachment.request import Request
 from attachd.attachment.status import blank_target, logged, refused
@@ -53,7 +54,7 @@ class Registry:
         self._by_pid: dict[int, Attachment] = {}
         self._unfinished: dict[str, Attachment] = {}
         self._closing = False
-        self.trees = Trees(nursery, self.attach)
+        self.trees = Trees(nursery, self, store.quotas.attachments_per_user)
         self.refusals = 0
 
     @property
@@ -98,7 +99,7 @@ class Registry:
             name = process.name
             try:
                 await in_thread(self.store.require_room, request.owner)
-                await self._make_room_in(process)
+                await self._make_room_in(process, request)
                 self._check_quota(request.owner)
             except BaseException:
                 process.close()
@@ -114,6 +115,25 @@ class Registry:
             target = attachment.describe()
         self.refusals += bool(target["error"])
         return logged("attach to", request.owner, target)
+
+    async def attach_newborn(self, pid: int, name: str, birth: Registration, tree: Tree) -> Json:
+        """For a process that the kernel has been recording, and that may have gone."""
+        request, process = tree.request, birth.process.copy() if birth.process and not birth.ended else None
+        try:
+            await in_thread(self.store.require_room, request.owner)
+            if process:
+                await self._make_room_in(process, request)
+            self._check_quota(request.owner)
+        except Exception as refusal:
+            await in_thread(birth.close)
+            if process:
+                process.close()
+            return logged("attach to", request.owner, refused(pid, name, as_error(refusal)) | {"root": request.root})
+        attachment = Attachment(self.store, self.store.new_id(), pid, name, process, request.owner)
+        self._start(attachment, lambda attachment: attachment.run(request, birth))
+        tree.add(attachment)
+        await attachment.ready.wait()
+        return logged("attach to", request.owner, attachment.describe())
 
     async def detach(self, pid: int, caller: Caller) -> Json:
         attachment = self._owned(self._by_pid.get(pid), caller)
@@ -131,6 +151,7 @@ class Registry:
     async def detach_tree(self, tree: Tree, caller: Caller) -> list[Json]:
         self.trees.remove(tree)
         tree.end(Ending("detached", complete=True))
+        await tree.settled.wait()
         while pending := [member for member in tree.members if not member.ended.is_set()]:
             await pending[0].ended.wait()
         return [self._collect(member, caller) for member in tree.members if not member.error]
@@ -218,8 +239,8 @@ class Registry:
             return attachment
         return None
 
-    async def _make_room_in(self, process: Process) -> None:
-        if not self._attachment_to(process):
+    async def _make_room_in(self, process: Process, request: Request) -> None:
+        if request.injects and not self._attachment_to(process):
             await self._remove_inherited(process)
         if self._closing:
             raise DaemonUnavailable("the daemon is shutting down; try again when it has restarted")

@@ -1,11 +1,12 @@
 """What a client asks to have attached."""
 
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from attachd.loading.guest import Guest
 from attachd.loading.library import Library
 from attachd.patching.journal import Journal
+from attachd.probes import PROBES, func
 from attachd.process.access import Caller
 
 
@@ -17,9 +18,11 @@ class Request:
     seconds: float | None = None
     trust_seccomp: bool = False
     ends_with_client: bool = False
+    kernel_probes: list[str] = field(default_factory=list)  # `probes` are those in the job
     guests: tuple[Guest, ...] = ()
     gpu_time: bool = False
     cupti: Library | None = None  # for a job that has none
+    lost_library: str | None = None  # it went with an earlier daemon
     # In a tree: the PID that was asked for, and when all its members end, on CLOCK_MONOTONIC.
     root: int | None = None
     tree_ends_at: float | None = None
@@ -31,9 +34,27 @@ class Request:
             journal.owner,
             journal.probe_names,
             journal.funcs,
+            kernel_probes=list(journal.kernel_probes),
             trust_seccomp=journal.trust_seccomp,
             tree_ends_at=journal.ends_at,
+            gpu_time=any(guest.probe == "gpu_time" for guest in journal.guests),
+            lost_library=next((guest.name for guest in journal.guests if guest.probe == "lib"), None),
         )
+
+    @property
+    def inner_probes(self) -> list[str]:
+        """The names under which the job's own side reports."""
+        defaults = [] if self.funcs else list(PROBES)
+        asked = (
+            *[func.NAME] * bool(self.funcs),
+            *(guest.probe for guest in self.guests),
+            *["gpu_time"] * self.gpu_time,
+        )
+        return [*(defaults if self.probes is None else self.probes), *asked]
+
+    @property
+    def injects(self) -> bool:
+        return bool(self.inner_probes or self.lost_library)
 
     def ends_at(self) -> float | None:
         """For an attachment that begins now."""

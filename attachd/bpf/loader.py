@@ -27,7 +27,7 @@ class Group(Enum):
 
 def obstacle(*, uprobes: bool = False) -> str | None:
     """Why the programs cannot work here, as far as that shows without loading them."""
-    powers = int(procfs.read_status("/proc/self")["CapEff"], 16)
+    powers = procfs.capabilities(procfs.read_status("/proc/self"))
     enough = powers & _CAP_SYS_ADMIN or (not uprobes and powers & _CAP_BPF and powers & _CAP_PERFMON)
     if not enough or os.stat("/proc/self/ns/user").st_ino != _INITIAL_USER_NAMESPACE:
         needed = "uprobes need CAP_SYS_ADMIN" if uprobes else "eBPF needs CAP_BPF and CAP_PERFMON"

@@ -70,6 +70,7 @@ struct helper {
     } libc;
     struct span runtime[MAX_RUNTIME_SPANS]; /* the C library, the loader and the allocator: their calls pass the gate */
     struct span interposing;                /* the guest to which routes lead */
+    struct span loader;
 
     char own_directory[64]; /* under /proc, as the job's /proc numbers it */
     char failure[1024];

@@ -68,6 +68,7 @@ class Block(ctypes.Structure):
         ("libc", c_uint64 * len(LIBC_FUNCTIONS)),
         ("runtime", Span * MAX_RUNTIME_SPANS),
         ("interposing", Span),
+        ("loader", Span),
         ("own_directory", c_char * 64),
         ("failure", c_char * 1024),
         ("signal_handlers", c_uint64 * 64),

@@ -128,7 +128,8 @@ __attribute__((always_inline)) static inline long begin_recorded_call(const stru
     return stack_bytes;
 }
 
-/* The guest's own calls go to the real function, and so do those within the library that defines it. */
+/* The guest's own calls go to the real function, and so do those within the library that defines it.
+ * So do the loader's: it allocates and frees the guest's own thread variables, at their first use. */
 __attribute__((noinline)) static long begin_routed_call(const struct hook *hook, struct frame *frame)
 {
     const struct route *route = &HELPER->routes[frame->hook];
@@ -141,7 +142,7 @@ __attribute__((noinline)) static long begin_routed_call(const struct hook *hook,
         return STEP_ASIDE;
     long stack_bytes = hook->kind == RECORD ? begin_recorded_call(hook, frame) : STEP_ASIDE;
     uint64_t target = LOAD(route->target);
-    if (!target || contains(&route->home, caller))
+    if (!target || contains(&route->home, caller) || contains(&HELPER->loader, caller))
         return stack_bytes;
     if (stack_bytes == STEP_ASIDE) {
         frame->site = caller;

@@ -1,6 +1,6 @@
 /* What the interposer and the daemon share. layout.py mirrors it, and a test holds the two together.
  *
- * One region of the job's address space, all from one memfd but for the `alive` page:
+ * One region of the job's address space, from a sealed memfd, but for the `alive` page and the rings' own memfd:
  *
  *   0               code         private r-x   this ELF object
  *   CONFIG_OFFSET   config       private r-x   struct config, then struct hook[]

@@ -4,9 +4,11 @@ import fcntl
 import mmap
 import os
 from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from attachd.interposer import layout, memfd
+from attachd.interposer.rings import Rings
 from attachd.process.maps import PAGE, Maps
 from attachd.process.memory import Memory
 from attachd.tracer.pause import NotNow, Pause
@@ -23,7 +25,7 @@ SEGMENT_QUERY = Call("shmctl", (0, 2))
 
 @dataclass(frozen=True)
 class Region:
-    """A part of the memfd in the job: the main region, at offset 0, an island of trampolines, or the helper's."""
+    """A part of our memfds in the job: the main region, at offset 0, an island of trampolines, or the helper's."""
 
     start: int
     size: int
@@ -43,14 +45,16 @@ class Region:
             for mapping in maps.overlapping(self.start, self.span.stop)
         )
 
+    def sharing_call(self, fd: int) -> Call:
+        """For the main region: first the whole, where nothing else is; only then is it safe to replace parts."""
+        return Call("mmap", (self.start, self.size, _RW, mmap.MAP_SHARED | _MAP_FIXED_NOREPLACE, fd, 0))
+
     def map_calls(self, fd: int) -> Iterator[Call]:
         if self.offset:
             rights, flags = _RW if self.guard_pages else _RX, mmap.MAP_PRIVATE | _MAP_FIXED_NOREPLACE
             yield Call("mmap", (self.start, self.size, rights, flags, fd, self.offset))
             yield from (Call("mprotect", (self.start + page, PAGE, 0)) for page in self.guard_pages)
             return
-        # First the whole, where nothing else is; only then is it safe to replace parts.
-        yield Call("mmap", (self.start, self.size, _RW, mmap.MAP_SHARED | _MAP_FIXED_NOREPLACE, fd, 0))
         private, alive = layout.PRIVATE_OFFSET, layout.ALIVE_OFFSET
         fixed = mmap.MAP_PRIVATE | _MAP_FIXED
         yield Call("mmap", (self.start, private, _RX, fixed, fd, 0))
@@ -66,41 +70,55 @@ def planned_calls(regions: tuple[Region, ...], name_address: int, fd: int) -> li
     """All that mapping and unmapping will ask of seccomp: we do not go in unless we can come out."""
     return [
         Call("memfd_create", (name_address, memfd.creation_flags())),
+        *(region.sharing_call(fd) for region in regions if not region.offset),
         *(call for region in regions for call in (*region.map_calls(fd), region.unmap_call())),
         Call("fcntl", (fd, fcntl.F_DUPFD_CLOEXEC, fd)),
         Call("close", (fd,)),
     ]
 
 
-def map_interposer(
-    pause: Pause,
-    thread: BorrowedThread,
-    token: bytes,
-    regions: tuple[Region, ...],
-    contents: dict[int, bytes],
-    keep_at: int | None,
-) -> int:
-    """Returns the daemon's descriptor for the memfd. `contents` are by offset in it."""
-    in_job = thread.call(Call("memfd_create", (thread.stub.address, memfd.creation_flags())))
-    ours = memfd.take(pause.process, pause.process.thread_dir(thread.tid), in_job, token)
-    try:
-        os.ftruncate(ours, max(region.offset + region.size for region in regions))
-        for offset, data in contents.items():
-            os.pwrite(ours, data, offset)
+def map_rings(pause: Pause, thread: BorrowedThread, token: bytes, main: Region, keep_at: int | None) -> Rings:
+    # With the token, a later daemon knows the region for its own before the code is in.
+    with _new_file(pause, thread, token, main.size, {layout.CONFIG_OFFSET: token}) as (in_job, ours):
         fcntl.fcntl(ours, fcntl.F_ADD_SEALS, memfd.SEALS)
-        for region in regions:
-            for call in region.map_calls(in_job):
-                thread.call(call)
+        thread.call(main.sharing_call(in_job))
         if keep_at is not None and keep_at > in_job:
             thread.call(Call("fcntl", (in_job, fcntl.F_DUPFD_CLOEXEC, keep_at)))
         if keep_at is None or keep_at > in_job:
             thread.call(Call("close", (in_job,)))
-        if not all(region.is_present(pause.memory, token) for region in regions):
-            raise NotNow("its mappings are changing")
-    except BaseException:
+        return Rings(ours, token, main.size)
+
+
+def map_code(
+    pause: Pause, thread: BorrowedThread, token: bytes, regions: tuple[Region, ...], contents: dict[int, bytes]
+) -> None:
+    """From a sealed file of its own: any process of the job's user can open the job's descriptors, Yama or not."""
+    size = max(region.offset + region.size for region in regions)
+    with _new_file(pause, thread, token, size, contents) as (in_job, ours):
+        if not memfd.seal_as(ours, contents):
+            raise NotNow("another process is writing to our file in it")
+        for region in regions:
+            for call in region.map_calls(in_job):
+                thread.call(call)
+        thread.call(Call("close", (in_job,)))
+    if not all(region.is_present(pause.memory, token) for region in regions):
+        raise NotNow("its mappings are changing")
+
+
+@contextmanager
+def _new_file(
+    pause: Pause, thread: BorrowedThread, token: bytes, size: int, contents: dict[int, bytes]
+) -> Iterator[tuple[int, int]]:
+    """Yields the job's descriptor for a new memfd, and the daemon's. `contents` are by offset."""
+    in_job = thread.call(Call("memfd_create", (thread.stub.address, memfd.creation_flags())))
+    ours = memfd.take(pause.process, pause.process.thread_dir(thread.tid), in_job, token)
+    try:
+        os.ftruncate(ours, size)
+        for offset, data in contents.items():
+            os.pwrite(ours, data, offset)
+        yield in_job, ours
+    finally:
         os.close(ours)
-        raise
-    return ours
 
 
 def unmap_interposer(

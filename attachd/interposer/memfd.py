@@ -12,6 +12,7 @@ from attachd.tracer.x86_64 import SYSCALL_NUMBERS
 
 SEALS = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
 _MFD_NOEXEC_SEAL = 8
+_COMPARED_AT_ONCE = 1 << 20
 _libc = ctypes.CDLL(None, use_errno=True)
 
 
@@ -89,6 +90,26 @@ def take(process: Process, directory: str, number: int, token: bytes) -> int:
         return os.open(f"/proc/self/fd/{handle}", os.O_RDWR)
     finally:
         os.close(handle)
+
+
+def seal_as(fd: int, contents: dict[int, bytes]) -> bool:
+    """Seals a file against all change, and says whether it then holds `contents`, by offset, and zeros between."""
+    try:
+        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, SEALS | fcntl.F_SEAL_WRITE)
+    except OSError:
+        return False
+    end = 0
+    with suppress(OSError):  # there is no more data
+        while True:
+            start = os.lseek(fd, end, os.SEEK_DATA)
+            end = min(os.lseek(fd, start, os.SEEK_HOLE), start + _COMPARED_AT_ONCE)
+            expected = bytearray(end - start)
+            for offset, data in contents.items():
+                part = data[max(start - offset, 0) : max(end - offset, 0)]
+                expected[max(offset - start, 0) : max(offset - start, 0) + len(part)] = part
+            if os.pread(fd, end - start, start) != expected:
+                return False
+    return all(os.pread(fd, len(data), offset) == data for offset, data in contents.items())
 
 
 def is_sealed(fd: int, size: int) -> bool:

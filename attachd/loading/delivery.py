@@ -11,7 +11,6 @@ from attachd.interposer.helper import Block, File, Helper, Order, Stage
 from attachd.interposer.image import load_image
 from attachd.loading.carrier import build_carrier
 from attachd.loading.guest import Guest
-from attachd.loading.library import SEALS
 from attachd.loading.runtime import Runtime
 from attachd.loading.starting import channel_name, file_names
 from attachd.patching.journal import Journal
@@ -66,14 +65,19 @@ def _fill(process: Process, number: int, name: bytes, file: File, guest: Guest, 
         raise OutOfResources(f"it cannot open a file ({os.strerror(-number % 4096)}); raise its limits with `prlimit`")
     fd = memfd.take(process, process.live_dir(), number, name)
     try:
-        if file is File.LIBRARY:
-            guest.library.file.copy_to(fd)
-        else:
-            os.ftruncate(fd, guest.channel_size if file is File.CHANNEL else 0)
-            os.pwrite(fd, guest.channel_content if file is File.CHANNEL else carrier, 0)
-        fcntl.fcntl(fd, fcntl.F_ADD_SEALS, memfd.SEALS if file is File.CHANNEL else SEALS)
+        if file is File.CHANNEL:
+            os.ftruncate(fd, guest.channel_size)
+            os.pwrite(fd, guest.channel_content, 0)
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, memfd.SEALS)
+        elif not (guest.library.file.copy_to(fd) if file is File.LIBRARY else _write_sealed(fd, carrier)):
+            raise CannotLoad("another process wrote to the library on its way in; try again")
     finally:
         os.close(fd)
+
+
+def _write_sealed(fd: int, content: bytes) -> bool:
+    os.pwrite(fd, content, 0)
+    return memfd.seal_as(fd, {0: content})
 
 
 def map_channel(process: Process, journal: Journal, index: int) -> mmap.mmap:

@@ -4,12 +4,13 @@ import fcntl
 import hashlib
 import os
 import weakref
+from contextlib import suppress
 from functools import cache, cached_property
 from pathlib import Path
 
 from attachd.interposer import memfd
 from attachd.process.elf import PT_DYNAMIC, PT_LOAD, BadElf, LoadedElf
-from attachd.process.symbols import STB_GLOBAL, STB_WEAK
+from attachd.process.symbols import STB_GLOBAL, STB_WEAK, STT_FUNC
 from attachd.protocol.errors import BadLibrary, InternalError, InvalidRequest
 from attachd.protocol.text import from_job
 
@@ -17,6 +18,7 @@ _ET_DYN = 3
 _PT_GNU_STACK, _PF_X = 0x6474E551, 1
 _DT_FLAGS_1, _DF_1_PIE = 0x6FFFFFFB, 1 << 27
 _MAX_NAME_BYTES = 80
+_MAX_FUNCTIONS = 20_000
 SEALS = memfd.SEALS | fcntl.F_SEAL_WRITE
 
 
@@ -46,15 +48,24 @@ class Upload:
     @cached_property
     def sha256(self) -> str:
         self.seal()
-        digest = hashlib.sha256()
-        for offset in range(0, self.size, 1 << 20):
-            digest.update(os.pread(self.fd, 1 << 20, offset))
-        return digest.hexdigest()
+        return _sha256(self.fd)
 
-    def copy_to(self, fd: int) -> None:
+    def copy_to(self, fd: int) -> bool:
+        """Seals the copy, and says whether it is then a true one."""
         done = 0
         while done < self.size:
             done += os.sendfile(fd, self.fd, done, self.size - done)
+        with suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_ADD_SEALS, SEALS)
+            return os.fstat(fd).st_size == self.size and _sha256(fd) == self.sha256
+        return False
+
+
+def _sha256(fd: int) -> str:
+    digest = hashlib.sha256()
+    for offset in range(0, os.fstat(fd).st_size, 1 << 20):
+        digest.update(os.pread(fd, 1 << 20, offset))
+    return digest.hexdigest()
 
 
 class Library:
@@ -70,7 +81,21 @@ class Library:
             raise BadLibrary(f"{self.name}: {fault}; give a shared library for x86-64 Linux") from None
 
     def defines(self, function: str) -> bool:
-        return function in self.functions
+        with suppress(BadElf):
+            return bool((symbol := self.elf.exported(function.encode())) and symbol.type == STT_FUNC)
+        return False
+
+    @cached_property
+    def functions(self) -> list[str]:
+        """Those that it offers in place of others. Inline C++ functions are weak, and meant to replace nothing."""
+        strong, weak = (
+            self.elf.dynamic_symbols.exported_functions(kind, _MAX_FUNCTIONS) for kind in (STB_GLOBAL, STB_WEAK)
+        )
+        if max(len(strong), len(weak)) >= _MAX_FUNCTIONS:
+            raise BadLibrary(f"{self.name} exports {_MAX_FUNCTIONS:,} functions or more; hide those that replace none")
+        return [
+            from_job(name) for name in dict.fromkeys(strong + [name for name in weak if not name.startswith(b"_Z")])
+        ]
 
     def _read(self, address: int, size: int) -> bytes:
         for segment in self._segments:
@@ -90,9 +115,7 @@ class Library:
                 f"{self.name} asks for an executable stack, which every thread of the job would keep; "
                 "link it with -z noexecstack"
             )
-        strong, weak = (elf.dynamic_symbols.exported_functions(binding) for binding in (STB_GLOBAL, STB_WEAK))
-        # Inline C++ functions are weak, and in many libraries at once; they are not meant to replace anything.
-        self.functions = [from_job(name) for name in strong + [name for name in weak if not name.startswith(b"_Z")]]
+        _ = elf.dynamic_symbols, elf.soname  # so that a fault in them shows now
 
 
 @cache

@@ -4,6 +4,7 @@ import os
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import islice
 
 from attachd.loading.library import Library
 from attachd.process import procfs
@@ -24,7 +25,8 @@ _SYSTEM_FOLDERS = [
 
 def check(library: Library, view: ProcessView, *, is_musl: bool) -> None:
     try:
-        needed, versions, folders = needs(library.elf), list(_versions_needed(library.elf)), _folders_of(library.elf)
+        needed, folders = needs(library.elf), _folders_of(library.elf)
+        versions = list(islice(_versions_needed(library.elf), _MAX_ENTRIES))
     except BadElf as fault:
         raise BadLibrary(f"{library.name}: {fault}; build it again") from None
     if is_musl and "libc.so.6" in needed:

@@ -12,8 +12,9 @@ from attachd.protocol.errors import CannotLoad
 _ALLOCATOR_ENTRIES = ("malloc", "free", "calloc", "realloc")
 _LOADER_ENTRIES = ("dlopen", "dlmopen", "dlclose", "dlsym")
 _SPAWNING_ENTRIES = ("posix_spawn", "posix_spawnp", "system", "popen")
-# These call back into the job with something half done.
-_CALLING_BACK = ("fork", "dl_iterate_phdr", "exit", *_LOADER_ENTRIES)
+# These call back into the job, or write to a file, with something half done.
+_CALLING_BACK = ("fork", "dl_iterate_phdr", "exit", "malloc_stats", "malloc_info", *_LOADER_ENTRIES)
+_PLAIN_WAITS = ("syscall", "pthread_cond_wait", "pthread_cond_timedwait", "pthread_join", "sem_wait")
 _GLIBC_SETXID, _MUSL_SYNCCALL = 33, 34
 
 
@@ -27,6 +28,8 @@ class Runtime:
     allocator_is_in_program: bool
     calling_back: tuple[range, ...]
     raw_system_call: range
+    plain_waits: tuple[range, ...]  # older glibcs wait in these as they do for their own locks
+    loader: range
     loader_state: range  # glibc's, which has its locks
     gates: tuple[tuple[Module, str, Symbol], ...]
     fork: tuple[Module, str, Symbol]
@@ -74,6 +77,8 @@ class Runtime:
             allocator_is_in_program=allocator.is_program,
             calling_back=tuple(_span(first(name, c_library)) for name in _CALLING_BACK),
             raw_system_call=_span(first("syscall", c_library)),
+            plain_waits=tuple(_span(first(name, c_library)) for name in _PLAIN_WAITS),
+            loader=range(loader.start, loader.end) if loader else range(0),
             loader_state=_span(first("_rtld_global", [loader] if loader else [])),
             gates=tuple(gate for gate in gates if gate),
             fork=required("fork", [module for module in c_library if module.is_libc]),

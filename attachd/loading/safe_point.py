@@ -23,7 +23,7 @@ _MAX_CANDIDATES = 6
 _MAX_LEAF_BYTES = 1 << 16
 # Below a thread's own first function: __libc_start_main and its helper, or clone and start_thread.
 _STARTING_FRAMES = 2
-_FUTEX_WAIT, _FUTEX_WAIT_BITSET, _CONTENDED = 0, 9, 2
+_FUTEX_WAIT, _FUTEX_WAIT_BITSET, _MUSL_CONDITION = 0, 9, 2
 
 
 def _calls(names: str) -> frozenset[int]:
@@ -36,7 +36,7 @@ _FOREIGN_CALLS = _calls(
     "rt_sigtimedwait wait4 waitid accept accept4 connect recvfrom recvmsg recvmmsg sendto sendmsg sched_yield flock "
     "semop semtimedop msgrcv io_getevents io_uring_enter"
 )
-# They make these, but never sleep in them.
+# They make these, but sleep in them only to print statistics.
 _TRANSFERS = _calls("read readv write writev")
 _OF_LOCKS_AND_FORKS = _calls("futex clone clone3 fork vfork rt_sigreturn")
 _FUTEX, _RESUMED = SYSCALL_NUMBERS["futex"], SYSCALL_NUMBERS["restart_syscall"]
@@ -96,10 +96,10 @@ class SafePoints:
         if thread.syscall == _RESUMED:  # only waits with a time-out are, and the C library's locks have none
             return True
         operation, value = thread.arguments[1] & 0x7F, thread.arguments[2] & 0xFFFFFFFF
-        # glibc's locks wait for the value that musl's condition variables do.
-        return operation == _FUTEX_WAIT_BITSET or (
-            operation == _FUTEX_WAIT and (value == _CONTENDED) == runtime.is_musl
-        )
+        if operation != _FUTEX_WAIT or not _within(thread.pc, runtime.c_library):
+            return operation in (_FUTEX_WAIT, _FUTEX_WAIT_BITSET)
+        # The C library waits in this way for its own locks too, and in setuid().
+        return value == _MUSL_CONDITION if runtime.is_musl else _within(thread.pc, runtime.plain_waits)
 
     def _may_be_safe(self, thread: Registers) -> bool:
         if not thread.can_run_stub or _within(thread.pc, self._runtime.forbidden):
@@ -149,7 +149,7 @@ class SafePoints:
             return False
         suspect = list(runtime.calling_back)
         if not is_known_call:  # it may be in something that the allocator has called
-            suspect += [*(span for span in runtime.forbidden if runtime.loader_state.start not in span)]
+            suspect += [*(span for span in runtime.forbidden if span != runtime.loader)]
             suspect += [range(s.address, s.address + s.size) for _, _, s in runtime.gates if not runtime.is_musl]
         return not any(self._follows_a_call(address) for address in words_within(stack, suspect))
 

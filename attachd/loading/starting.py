@@ -50,6 +50,7 @@ def first_block(token: bytes, runtime: Runtime, guests: tuple[Guest, ...], lowes
     block = Block(token=token, guest_count=len(guests), lowest_descriptor=lowest_descriptor)
     block.libc[: len(LIBC_FUNCTIONS)] = runtime.functions
     block.runtime[: len(runtime.spans)] = [Span(span.start, span.stop) for span in runtime.spans]
+    block.loader = Span(runtime.loader.start, runtime.loader.stop)
     for index, guest in enumerate(guests):
         its = block.guests[index]
         for file, name in file_names(token, index, guest, runtime).items():

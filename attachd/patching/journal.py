@@ -75,6 +75,7 @@ class Journal:
     loans: tuple[Loan, ...]
     # The rest came with version 2.
     root: int | None = None  # of the tree that it belongs to
+    kernel_probes: tuple[str, ...] = ()  # with no regions, these are all
     guests: tuple[GuestRecord, ...] = ()
     routes: tuple[RouteRecord, ...] = ()
     libraries_before: tuple[str, ...] = ()  # the job's own, when the guests came

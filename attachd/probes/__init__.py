@@ -2,13 +2,9 @@
 
 from attachd.probes import cuda, gloo, gpu_mem, mem, mpi, nccl
 from attachd.probes.declare import Probe
-from attachd.protocol.errors import UnknownProbe
 
 PROBES = {probe.name: probe for probe in (cuda.PROBE, gpu_mem.PROBE, nccl.PROBE, mpi.PROBE, gloo.PROBE, mem.PROBE)}
 
 
 def named(names: list[str]) -> list[Probe]:
-    for name in names:
-        if name not in PROBES:
-            raise UnknownProbe(f"there is no probe {name!r}; choose from {', '.join(PROBES)}")
     return [probe for name, probe in PROBES.items() if name in names]

@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import time
 from contextlib import suppress
 
 import psutil
@@ -10,6 +11,7 @@ from ptrace.syscall import SYSCALL_NAMES
 from attachd.process import procfs
 from attachd.process.handle import Process
 
+_SECONDS_BETWEEN_SCANS = 2
 _SYS_KCMP, _KCMP_VM = 312, 1
 _libc = ctypes.CDLL(None, use_errno=True)
 
@@ -66,6 +68,7 @@ class Family:
     def __init__(self, founders: dict[int, int]) -> None:
         """`founders` gives each PID's start time, which tells it from a later process with that PID."""
         self._members = dict(founders)
+        self._seen: object = None
         self._strangers: set[int] = {os.getpid()}
 
     def __contains__(self, pid: int) -> bool:
@@ -73,6 +76,16 @@ class Family:
 
     def __len__(self) -> int:
         return len(self._members)
+
+    @property
+    def pids(self) -> set[int]:
+        return set(self._members)
+
+    def may_have_changed(self) -> bool:
+        """Cheap: a birth anywhere moves the last PID. Deaths can wait a little."""
+        seen = (procfs.read("/proc/loadavg").split()[-1], time.monotonic() // _SECONDS_BETWEEN_SCANS)
+        changed, self._seen = seen != self._seen, seen
+        return changed
 
     def newcomers(self) -> list[int]:
         """The descendants that no earlier call has returned, parents first."""

@@ -37,7 +37,8 @@ class Module:
         self.identity = view.memory.read(self.start, _IDENTITY_BYTES)
         self.path = from_job(mapping.path)
         self.file_name = os.path.basename(self.path.removesuffix(" (deleted)"))
-        self.name = from_job(self.elf.soname or b"") or self.file_name
+        soname = from_job(self.elf.soname or b"")
+        self.name, self.has_soname = soname or self.file_name, bool(soname)
         self.is_program = self.start <= view.auxv.get(_AT_ENTRY, 0) < self.end
         self.is_loader = self.start == view.auxv.get(_AT_BASE)
 

@@ -39,10 +39,10 @@ class SymbolTable:
         found = (entry for entry in self._entries[self.indices_named(name)] if entry["section"])
         return sorted({Symbol(int(e["value"]) + self._bias, int(e["size"]), int(e["info"]) & 0xF) for e in found})
 
-    def exported_functions(self, binding: int) -> list[bytes]:
+    def exported_functions(self, binding: int, most: int) -> list[bytes]:
         entries = self._entries[(self._entries["section"] != 0) & (self._entries["info"] >> 4 == binding)]
         functions = entries[(entries["info"] & 0xF == STT_FUNC) & np.isin(entries["other"] & 3, (0, 3))]
-        return list(dict.fromkeys(map(self._name_at, functions["name"][:_MAX_MATCHES].tolist())))
+        return list(map(self._name_at, functions["name"][:most].tolist()))
 
     def function_at(self, address: int) -> tuple[bytes, int] | None:
         """Its name and start. Of several names, the shortest, which is mostly the public one."""

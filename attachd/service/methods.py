@@ -9,6 +9,7 @@ from typing import NamedTuple
 import trio
 
 from attachd import __version__
+from attachd.attachment import kernel_probes
 from attachd.attachment.blocking import in_thread, read_job
 from attachd.attachment.endings import Ending
 from attachd.attachment.registry import Registry
@@ -29,7 +30,7 @@ from attachd.service.uploads import Uploads
 _SERVICE = "org.varlink.service"
 _INTERFACES = (INTERFACE, _SERVICE)
 _ATTACH_PARAMETERS = (
-    *("pids", "probes", "funcs", "seconds", "trust_seccomp", "until_disconnect", "tree"),
+    *("pids", "probes", "funcs", "seconds", "trust_seccomp", "until_disconnect", "tree", "no_inject"),
     *("library", "entry", "argument", "interpose", "gpu_time", "cupti", "plan"),
 )
 
@@ -113,6 +114,8 @@ class Session:
             if any(not member.error for member in tree.members):
                 registry.trees.follow(tree)
                 self._held_trees += [tree] * request.ends_with_client
+            else:
+                tree.settled.set()
         # A child that has just ended by itself is no failure.
         return refusals + [
             target
@@ -168,7 +171,7 @@ class Session:
         daemon = finding("daemon", "ok", f"attachd {__version__} answers, as uid {os.geteuid()}")
         reach = "any job that the daemon can" if self._caller.is_admin else "your own jobs"
         async with self._share.turns:
-            host = await in_thread(check_host)
+            host = await in_thread(check_host) + await in_thread(kernel_probes.findings)
         return Reply({"checks": [daemon, finding("permissions", "ok", f"{self._caller} may attach to {reach}"), *host]})
 
     async def _for_each(self, pids: list[int], action: Callable[[int], Awaitable[Json]]) -> list[Json]:

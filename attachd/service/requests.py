@@ -1,11 +1,12 @@
 """Turns the parameters of Attach into a request."""
 
-from attachd import probes
+from attachd.attachment.kernel_probes import BY_TRACEPOINTS, BY_UPROBES
 from attachd.attachment.request import Request
 from attachd.loading.guest import Guest
+from attachd.probes import PROBES
 from attachd.process.access import Caller
 from attachd.protocol import MAX_FUNCS, MAX_SECONDS
-from attachd.protocol.errors import InvalidRequest
+from attachd.protocol.errors import InvalidRequest, UnknownProbe
 from attachd.ptx.plan import MAX_PLAN_BYTES, Plan
 from attachd.rerouting.guest import guest_for
 from attachd.service.parameters import Parameters
@@ -18,7 +19,6 @@ def parse_request(given: Parameters, caller: Caller, uploads: Uploads) -> Reques
     """Blocks while it reads the uploads."""
     names, funcs, seconds = given.strings("probes"), given.strings("funcs") or [], given.number("seconds")
     gpu_time = given.flag("gpu_time")
-    probes.named(names or [])
     if len(funcs) > MAX_FUNCS:
         raise InvalidRequest(f"that is {len(funcs)} functions; ask for {MAX_FUNCS} at most")
     if seconds is not None and not 0 < seconds <= MAX_SECONDS:
@@ -28,9 +28,13 @@ def parse_request(given: Parameters, caller: Caller, uploads: Uploads) -> Reques
     guests = _users_guest(given, uploads) + _rerouter(given, uploads)
     if names == [] and not (funcs or guests or gpu_time):
         raise InvalidRequest("nothing was asked for; name a probe or a function, or leave probes out")
+    if given.flag("no_inject") and (funcs or guests or gpu_time):
+        raise InvalidRequest("--func, --lib, --gpu-time and --pass work from inside the job; leave --no-inject out")
+    inner, kernel = _by_side([] if names is None and given.has("library") else names, given.flag("no_inject"))
     return Request(
         owner=caller,
-        probes=[] if names is None and given.has("library") else names,
+        probes=inner,
+        kernel_probes=kernel,
         funcs=funcs,
         seconds=seconds,
         trust_seccomp=given.flag("trust_seccomp"),
@@ -39,6 +43,17 @@ def parse_request(given: Parameters, caller: Caller, uploads: Uploads) -> Reques
         gpu_time=gpu_time,
         cupti=uploads.library(given.integer("cupti")) if given.has("cupti") else None,
     )
+
+
+def _by_side(names: list[str] | None, no_inject: bool) -> tuple[list[str] | None, list[str]]:
+    """The probes that work in the job, and those that work in the kernel."""
+    known = [*PROBES, *BY_TRACEPOINTS]
+    for name in names or ():
+        if name not in known:
+            raise UnknownProbe(f"there is no probe {name!r}; choose from {', '.join(known)}")
+    if no_inject:
+        return [], list(BY_UPROBES) if names is None else names
+    return names and [name for name in names if name in PROBES], [name for name in names or () if name not in PROBES]
 
 
 def _rerouter(given: Parameters, uploads: Uploads) -> tuple[Guest, ...]:

@@ -288,7 +288,7 @@ def refusal_to_trace(process: Process, thread: ThreadFacts) -> AlreadyTraced | P
         name = "another program"
         with suppress(OSError):
             name = procfs.read_status(f"/proc/{thread.tracer}")["Name"]
-        return AlreadyTraced(f"{name} (pid {thread.tracer}) is already tracing it; quit {name} first")
+        return AlreadyTraced(f"{name} (pid {thread.tracer}) is already tracing it; quit {name}, or use --no-inject")
     scope = 0
     with suppress(OSError):
         scope = int(procfs.read("/proc/sys/kernel/yama/ptrace_scope"))

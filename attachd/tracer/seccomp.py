@@ -99,7 +99,9 @@ def _unreadable(tid: int) -> SeccompRefused:
 def check_before_stopping(threads: list[ThreadFacts], trusted: bool) -> None:
     for thread in threads:
         if thread.seccomp_mode == SECCOMP_STRICT:
-            raise SeccompRefused(f"thread {thread.tid} is in strict seccomp mode, where any call of ours kills it")
+            raise SeccompRefused(
+                f"thread {thread.tid} is in strict seccomp mode, where our calls kill it; use --no-inject"
+            )
     filtered = next((thread for thread in threads if thread.seccomp_mode), None)
     if filtered and not trusted and not can_read_filters():
         raise _unreadable(filtered.tid)
@@ -134,5 +136,5 @@ class Policy:
         if not self.allows(call, pc, may_fail=may_fail):
             raise SeccompRefused(
                 f"the seccomp filter of thread {self._tid} forbids {call.name}(), which attachd needs; "
-                "allow it in the job's profile before the next launch"
+                "use --no-inject, or allow it in the job's profile before the next launch"
             )

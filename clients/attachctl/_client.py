@@ -41,6 +41,7 @@ class Client:
         trust_seccomp: bool = False,
         until_closed: bool = False,
         tree: bool = False,
+        no_inject: bool = False,
         library: str | os.PathLike[str] | None = None,
         entry: str | None = None,
         argument: str | None = None,
@@ -61,7 +62,7 @@ class Client:
             seconds=seconds,
             trust_seccomp=trust_seccomp,
             until_disconnect=until_closed,
-            **_if_set(entry=entry, argument=argument, interpose=interpose, gpu_time=gpu_time),
+            **_if_set(no_inject=no_inject, entry=entry, argument=argument, interpose=interpose, gpu_time=gpu_time),
         )
         if (passes := list(passes)) or kernel is not None:
             return Rerouting(passes, kernel, pass_seconds).attach(self._connection, list(pids), attach, tree=tree)

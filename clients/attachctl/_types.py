@@ -11,7 +11,7 @@ class Failure(TypedDict):
 class Hook(TypedDict):
     name: str
     library: str
-    patcher: Literal["inline", "got"] | None
+    patcher: Literal["inline", "got", "tracepoint", "uprobe"] | None
     reason: str | None
 
 
@@ -77,6 +77,7 @@ class Target(TypedDict):
     threads: NotRequired[int | None]
     libraries: NotRequired[list[Library]]
     in_flight: NotRequired[list[CallInFlight]]
+    uprobes: NotRequired[dict[str, Probe]]
     devices: NotRequired[list[Device] | None]
 
 

@@ -17,7 +17,8 @@ def add_what(parser: argparse.ArgumentParser) -> None:
         type=words,
         action=Gather,
         metavar="NAMES",
-        help="any of cuda, gpu_mem, nccl, mpi, gloo, mem (default: each that applies, or none with --func or --lib)",
+        help="any of cuda, gpu_mem, nccl, mpi, gloo, mem (default: each that applies, or none with --func or --lib); "
+        "and, by eBPF, dataload and dist_sync",
     )
     parser.add_argument(
         "--func",
@@ -27,6 +28,9 @@ def add_what(parser: argparse.ArgumentParser) -> None:
         metavar="[LIB:]SYMBOL",
         help=f"record this function too; may be repeated. A hook forwards {FUNC_STACK_BYTES} bytes of stack "
         "arguments: never hook a function that is passed more",
+    )
+    parser.add_argument(
+        "--no-inject", action="store_true", help="watch by eBPF alone: no ptrace, and no code in the job"
     )
     parser.add_argument("--lib", metavar="FILE", help="load this shared library into the job")
     parser.add_argument("--entry", metavar="SYMBOL", help="its function to call (default: attachd_on_attach, if any)")
@@ -60,6 +64,7 @@ def attach_as_asked(
         trust_seccomp=arguments.trust_seccomp,
         until_closed=until_closed,
         tree=tree,
+        no_inject=arguments.no_inject,
         library=arguments.lib,
         entry=arguments.entry,
         argument=arguments.lib_arg,

@@ -3,6 +3,7 @@ import signal
 import time
 from pathlib import Path
 
+from attachd.interposer.layout import ALIVE_OFFSET
 from tests.support.jobs import thread_states, traces_of_attachd, wait_until
 
 
@@ -153,3 +154,13 @@ def test_a_hand_over_keeps_attachments_and_ends_those_bound_to_a_client(own_daem
     own_daemon.start()
     free.ask("call 2")
     assert own_daemon.calls(own_daemon.detach(free.pid))["hooked"]["count"] == 7
+
+
+def test_the_descriptor_that_the_job_keeps_does_not_lead_to_our_code(daemon, start):
+    job = start("obedient")
+    daemon.attach(job.pid, funcs=["hooked"])
+    (kept,) = (trace for trace in traces_of_attachd(job.pid) if "/fd/" in trace)
+    with open(kept, "r+b") as file:
+        file.write(b"\xcc" * ALIVE_OFFSET)
+    job.ask("call 10")
+    assert daemon.detach(job.pid)["events"] == 10

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.support.guests import guest
 from tests.support.jobs import traces_of_attachd, wait_until
 
 HOOKED = {"funcs": ["hooked"], "trust_seccomp": True}
@@ -86,3 +87,18 @@ def test_detach_with_tree_finds_descendants_that_were_attached_alone(daemon, sta
     assert (membership["rank"], membership["world_size"]) == (3, 8)
     with daemon.client() as client:
         assert [(t["pid"], t["state"]) for t in client.detach([job.pid], tree=True)] == [(child, "detached")]
+
+
+def test_a_tree_is_followed_once(daemon, start):
+    job = start("obedient")
+    daemon.attach(job.pid, tree=True, **HOOKED)
+    assert "followed already" in daemon.try_attach(job.pid, tree=True, **HOOKED)["error"]["message"]
+    daemon.detach(job.pid)
+
+
+def test_after_a_restart_a_newborn_is_told_that_the_library_has_gone(own_daemon, start):
+    job = start("obedient")
+    own_daemon.attach(job.pid, tree=True, library=guest())
+    own_daemon.start()
+    child = int(job.ask("fork"))
+    assert "no longer has libguest.so" in wait_until(lambda: (t := own_daemon.target(child)) and t["error"])["message"]

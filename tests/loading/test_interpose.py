@@ -10,7 +10,7 @@ import pytest
 import attachctl
 from tests.rigs.fetch import DRIVERS
 from tests.support import rigs
-from tests.support.build import WARNINGS, ZIG
+from tests.support.build import WARNINGS, ZIG, build
 from tests.support.guests import guest, host, notes
 from tests.support.jobs import traces_of_attachd, wait_until
 
@@ -99,6 +99,20 @@ def test_libfaketime_moves_the_clock_until_the_detach(daemon, start, tmp_path):
     assert days_ahead() == 365
     assert daemon.try_detach(job.pid)["state"] == "resident"
     assert days_ahead() == 0
+
+
+def test_a_library_without_a_soname_that_the_job_opened_by_its_path(daemon, start):
+    job = start("ctypes_caller.py", build("plugin", "-shared", "-fPIC", toolchain="gcc"))
+    daemon.attach(job.pid, library=guest("-DINTERPOSES"), interpose=True)
+    assert job.ask("lib.twice(1)") == "2002"
+    daemon.detach(job.pid)
+
+
+def test_wrapping_free_with_thread_variables_again_and_again(daemon, job):
+    for _ in range(3):
+        daemon.attach(job.pid, library=guest("-DWRAPS_MALLOC"), interpose=True)
+        job.ask("malloc")
+        assert daemon.detach(job.pid)["state"] == "detached"
 
 
 def test_another_allocator_is_refused(daemon, job):

@@ -77,6 +77,15 @@ def test_cudas_entry_point_by_cudas_convention(daemon, job):
     daemon.detach(job.pid)
 
 
+def test_the_entry_point_is_found_among_very_many_functions(daemon, job, tmp_path):
+    labels = "".join(f".globl f{n}; .type f{n}, @function; f{n}:\n" for n in range(25_000))
+    (tmp_path / "many.s").write_text(f'{labels} ret\n.section .note.GNU-stack, "", @progbits\n')
+    many = library("guest", "libguest.so", str(tmp_path / "many.s"), toolchain="gcc")
+    assert "hide those" in daemon.try_attach(job.pid, library=many, interpose=True)["error"]["message"]
+    daemon.attach(job.pid, library=many)
+    assert daemon.detach(job.pid)["state"] == "detached" and "attached " in notes(job)
+
+
 def test_the_loaders_own_message_is_passed_on(daemon, job):
     target = daemon.try_attach(job.pid, library=guest("-DNEEDS_MORE"))
     assert "libguest.so: undefined symbol: missing_function" in target["error"]["message"]
@@ -119,13 +128,14 @@ def test_a_hook_that_hangs_does_not_hang_detach(daemon, job):
     assert not traces_of_attachd(job.pid)
 
 
-@pytest.mark.parametrize("where", ["handler", "atfork"])
+@pytest.mark.parametrize("where", ["handler", "atfork", "statistics", "setgid"])
 def test_without_a_safe_point_the_job_is_left_as_it_was(daemon, job, where):
     job.ask(where)
-    before = job.snapshot()
+    wait_until(lambda: set(thread_states(job.pid)) == {"S"})
+    before = job.snapshot(settle=False)
     target = daemon.try_attach(job.pid, library=guest())
     assert (target["state"], target["error"]["name"]) == ("refused", "NoSafeMoment")
-    assert job.snapshot() == before and not notes(job)
+    assert job.snapshot(settle=False) == before and not notes(job)
 
 
 def test_our_thread_does_not_keep_a_job_alive(daemon, job):

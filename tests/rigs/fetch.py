@@ -43,7 +43,7 @@ def main():
     if not has_nvcc():
         fetched.append(fetch("nvcc", lambda folder: [*pip, folder, *NVCC]))
     if os.geteuid() == 0 and shutil.which("debootstrap"):
-        bootstrap = ["debootstrap", "--variant=minbase", "--include=systemd,dbus,python3-venv", "bookworm"]
+        bootstrap = ["debootstrap", "--variant=minbase", "--include=systemd,dbus,libbpf1,python3-venv", "bookworm"]
         fetched.append(fetch("systemd", lambda folder: [*bootstrap, folder]))
     conda = next(filter(None, map(shutil.which, ("micromamba", "mamba", "conda"))), None)
     if conda is None:

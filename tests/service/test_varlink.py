@@ -39,7 +39,7 @@ def test_replies_have_the_keys_that_the_interface_declares(daemon, start):
     declared = varlink.Interface(exchange(daemon.socket, encode(request))["parameters"]["description"]).members
     job = start("obedient")
     with daemon.client() as client:
-        target = client.attach([job.pid], trust_seccomp=True)[0] | client.inspect(job.pid)
+        target = client.inspect(job.pid) | client.attach([job.pid], trust_seccomp=True)[0] | client.inspect(job.pid)
         replies = {"Target": target, "Probe": target["probes"]["mem"], "Library": target["libraries"][0]}
         replies["Recording"] = client.list()["recordings"][0]
     replies["Probe"] = {**replies["Probe"], "kernels": []}  # only `pass` has them

@@ -13,7 +13,8 @@ import pytest
 
 from attachd.tracer.x86_64 import SYSCALL_NUMBERS
 from tests.support import rigs
-from tests.support.build import build
+from tests.support.build import TARGETS, build, simulated_driver
+from tests.support.guests import guest
 from tests.support.jobs import Job, traces_of_attachd, wait_until
 
 ROOT = Path(__file__).parents[2]
@@ -57,7 +58,8 @@ def machine(tmp_path_factory):
     rigs.program("debootstrap")
     tree, folder = rigs.fetched("systemd", "lib/systemd/systemd").parents[2], tmp_path_factory.mktemp("machine")
     shutil.copytree(ROOT / "systemd", folder / "carried/systemd")
-    shutil.copy(build("confined"), folder / "carried")
+    for file in (build("confined"), simulated_driver(), guest(), TARGETS / "ctypes_caller.py"):
+        shutil.copy(file, folder / "carried")
     subprocess.run([sys.executable, "-m", "hatchling", "build", "-t", "wheel", "-d", folder], cwd=ROOT, check=True)
     wheels = ("--only-binary=:all:", "--python-version=3.11", "--dest", folder / "carried/wheels")
     subprocess.run([sys.executable, "-m", "pip", "download", "--quiet", *wheels, *folder.glob("*.whl")], check=True)
@@ -152,7 +154,34 @@ def test_a_stop_detaches_all(machine, job):
 def test_the_units_verify_and_doctor_is_content(machine):
     assert machine.run("sh", "-c", "systemd-analyze verify attachd.socket attachd.service 2>&1") == ""
     checks = {check["name"]: check["status"] for check in machine.alice("doctor")["checks"]}
-    assert [checks[name] for name in ("daemon", "permissions", "yama", "capabilities", "kernel")] == ["ok"] * 5
+    assert [
+        checks[name] for name in ("daemon", "permissions", "yama", "capabilities", "kernel", "dataload", "no-inject")
+    ] == ["ok"] * 7
+
+
+def test_kernel_probes_work_in_the_units_sandbox(machine, job):
+    (target,) = machine.alice("attach", job.inner_pid, "--no-inject", "--probe", "dataload,dist_sync")["targets"]
+    assert [probe["active"] for probe in target["probes"].values()] == [True, True]
+    job.ask("ping")
+    machine.alice("detach", job.inner_pid, "-o", "/tmp/out")
+    (reads,) = (call for call in machine.alice("report", "/tmp/out")["calls"] if call["name"] == "read")
+    assert reads["bytes"] == len("ping\n")
+
+
+def test_uprobes_and_libraries_work_in_the_units_sandbox(machine):
+    driver = "/carried/libcuda.so.1"
+    with Job(*machine.enter, *AS_ALICE, "python3", "/carried/ctypes_caller.py", driver) as job:
+        pid = job.ask("__import__('os').getpid()")
+        machine.alice("attach", pid, "--no-inject")
+        job.ask("[lib.cuGraphLaunch(1, 2) for _ in range(7)]")
+        assert machine.alice("detach", pid)["targets"][0]["events"] == 7
+        assert "only root may load" in machine.run(
+            "sh", "-c", f"{' '.join(AS_ALICE)} attachctl attach {pid} --lib /carried/libguest.so 2>&1", check=False
+        )
+        machine.run("attachctl", "attach", pid, "--lib", "/carried/libguest.so")
+        assert "detached" in machine.run("attachctl", "detach", pid)
+        job.process.stdin.close()
+        job.process.wait()
 
 
 def test_uninstall_detaches_and_removes(machine, job):

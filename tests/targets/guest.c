@@ -145,6 +145,20 @@ __attribute__((constructor)) static void find_malloc(void)
     next_malloc = (void *(*)(size_t))dlsym(RTLD_NEXT, "malloc");
 }
 
+static void (*next_free)(void *);
+static _Thread_local volatile long freed[300]; /* the loader allocates this at its first use, and frees the last guest's */
+
+__attribute__((constructor)) static void find_free(void)
+{
+    next_free = (void (*)(void *))dlsym(RTLD_NEXT, "free");
+}
+
+void free(void *block)
+{
+    freed[0]++;
+    next_free(block);
+}
+
 void *malloc(size_t size)
 {
     void *volatile block = next_malloc(size + 1);

@@ -1,5 +1,6 @@
 /* A job for guests to come into. It calls what they interpose on, and gets into the states that they must wait out. */
 #include <dlfcn.h>
+#include <malloc.h>
 
 #include "target.h"
 
@@ -32,16 +33,35 @@ static void *end_after_a_line(void *unused)
     return unused;
 }
 
-static void set_soon(int number, siginfo_t *info, void *context)
+static void *free_something(void *unused)
+{
+    void *volatile block = malloc(100);
+    free(block);
+    return unused;
+}
+
+/* To the C library's own signal too, and for ever inside a handler, so that it is of no use either. */
+static void pause_for_ever(int number, siginfo_t *info, void *context)
 {
     (void)number, (void)info, (void)context;
+    for (;;)
+        pause();
+}
+
+static void *be_deaf(void *is_deaf)
+{
+    uint64_t all_but_alarm = ~(1ull << (SIGALRM - 1));
+    syscall(SYS_rt_sigprocmask, SIG_SETMASK, &all_but_alarm, NULL, 8);
+    *(volatile bool *)is_deaf = true;
+    syscall(SYS_tgkill, getpid(), syscall(SYS_gettid), SIGALRM);
+    return NULL;
 }
 
 int main(void)
 {
     long (*volatile cached)(long) = (long (*)(long))dlsym(RTLD_DEFAULT, "twice");
     on_signal(SIGUSR1, wait_in_handler, 0);
-    on_signal(SIGALRM, set_soon, 0);
+    on_signal(SIGALRM, pause_for_ever, 0);
     say("ready");
     for (;;) {
         const char *line = next_command(), *space = strchr(line, ' ');
@@ -65,10 +85,26 @@ int main(void)
         else if (is_command(line, "unlock"))
             pthread_mutex_unlock(&jobs_lock);
         else if (is_command(line, "malloc"))
-            map_and_unmap(PAGE), free(strdup(line));
+            map_and_unmap(PAGE), free_something(NULL);
         else if (is_command(line, "handler"))
             raise(SIGUSR1);
-        else if (is_command(line, "atfork")) {
+        else if (is_command(line, "statistics")) { /* which are printed with the arena locked */
+            int full[2];
+            CHECK(pipe2(full, O_NONBLOCK) == 0);
+            pthread_join(start_thread(free_something, 0), NULL);
+            while (write(full[1], line, 1) == 1)
+                continue;
+            CHECK(dup2(full[1], 2) == 2 && fcntl(2, F_SETFL, 0) == 0);
+            say("ok");
+            malloc_stats();
+        } else if (is_command(line, "setgid")) { /* which waits, with a lock held, for every thread to follow */
+            static volatile bool is_deaf;
+            start_thread(be_deaf, (long)&is_deaf);
+            while (!is_deaf)
+                continue;
+            say("ok");
+            CHECK(setegid(getegid()) == 0);
+        } else if (is_command(line, "atfork")) {
             pthread_atfork(wait_for_a_line, NULL, NULL);
             if (fork() == 0)
                 _exit(0);

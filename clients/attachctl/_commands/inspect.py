@@ -1,6 +1,7 @@
 """Say whether a process can be attached, and what it holds. Only reads."""
 
 import argparse
+from collections import Counter
 
 from attachctl._arguments import pid
 from attachctl._client import Client
@@ -30,6 +31,8 @@ def _lines(target: Target) -> list[str]:
         lines.append(f"threads: {threads:,}")
     if target["probes"]:
         lines += ["probes:", *probe_lines(target)]
+    if uprobes := target.get("uprobes"):
+        lines += ["with --no-inject:", *probe_lines({**target, "probes": uprobes})]
     for heading, section in (("hooks", _hook_lines(target)), ("devices", _device_lines(target))):
         lines += [f"{heading}:", *(f"  {line}" for line in section)] if section else []
     if in_flight := target.get("in_flight"):
@@ -41,12 +44,13 @@ def _lines(target: Target) -> list[str]:
 
 
 def _hook_lines(target: Target) -> list[str]:
-    """Inline hooks, which are most, are only counted; --json lists them."""
+    """Hooks that see every call, which are most, are only counted; --json lists them."""
     hooks = [hook for probe in target["probes"].values() for hook in probe["hooks"]]
-    others = [(h["name"], h["library"], h["patcher"] or "none", h["reason"]) for h in hooks if h["patcher"] != "inline"]
-    if not hooks:
-        return []
-    return [f"{len(hooks) - len(others)} inline", *table(("name", "library", "patcher", "reason"), others)[1:]]
+    others = [h for h in hooks if h["patcher"] in (None, "got")]
+    rows = [(h["name"], h["library"], h["patcher"] or "none", h["reason"]) for h in others]
+    counts = Counter(hook["patcher"] for hook in hooks if hook not in others)
+    summary = [", ".join(f"{count} {patcher}" for patcher, count in counts.items())] if counts else []
+    return summary + table(("name", "library", "patcher", "reason"), rows)[1:]
 
 
 def _device_lines(target: Target) -> list[str]:
