@@ -10,10 +10,10 @@ SUFFIX = ".attachd"
 AnyPath = str | os.PathLike[str]
 
 
-def expand(paths: Iterable[AnyPath]) -> list[str]:
+def expand(paths: AnyPath | Iterable[AnyPath]) -> list[str]:
     """In the order given, a folder's files by name, and each file once however it was reached."""
     files: dict[tuple[int, int], str] = {}
-    for path in map(os.fspath, [paths] if isinstance(paths, str | os.PathLike) else paths):
+    for path in [os.fspath(each) for each in ([paths] if isinstance(paths, str | os.PathLike) else paths)]:
         for file in _recordings_in(path) if os.path.isdir(path) else [path]:
             try:
                 facts = os.stat(file)
