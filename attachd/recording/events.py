@@ -1,6 +1,7 @@
 """An event as it is stored, and the description of a hook that gives its bytes a meaning."""
 
 from dataclasses import dataclass
+from functools import reduce
 from typing import Literal
 
 import numpy as np
@@ -51,7 +52,7 @@ class Field:
             raise ValueError(f"field {self.name!r} does not fit in an event")
 
     def values(self, events: Events) -> NDArray[np.uint64]:
-        raw = np.ascontiguousarray(events["arguments"][:, self.offset : self.offset + self.size])
+        raw = events["arguments"][:, self.offset : self.offset + self.size]
         return raw.view(f"<u{self.size}")[:, 0].astype(np.uint64)
 
     def put(self, events: Events, values: NDArray[np.uint64]) -> None:
@@ -62,7 +63,8 @@ class Field:
         values = self.values(events)
         if self.table:
             return np.array([*self.table, 0], np.uint64)[np.minimum(values, len(self.table))]
-        return np.where(values == np.uint64(2**64 - 1), np.uint64(0), values)  # gloo's "the whole buffer"
+        values[values == np.uint64(2**64 - 1)] = 0  # gloo's "the whole buffer"
+        return values
 
 
 @dataclass(frozen=True)
@@ -85,6 +87,14 @@ class HookDescription:
         labels = {key: str(value) for key, value in hook.get("labels", {}).items()}
         return cls(int(hook["id"]), probe, name, library, hook["failure"], fields, labels)
 
+    @property
+    def on_device(self) -> bool:
+        """Whether its events are work on a GPU, and not calls on a thread."""
+        return self.labels.get("track") == "device"
+
+    def has(self, *names: str) -> bool:
+        return {field.name for field in self.fields}.issuperset(names)
+
     def field(self, name: str) -> Field:
         return {field.name: field for field in self.fields}[name]
 
@@ -94,21 +104,24 @@ class HookDescription:
     def sizes(self, events: Events) -> NDArray[np.uint64]:
         """The bytes that each call asked for: the product of its fields with that role."""
         factors = [field.as_size(events) for field in self.fields if field.role == "bytes"]
-        return np.prod(factors, axis=0, dtype=np.uint64) if factors else np.zeros(len(events), np.uint64)
+        return reduce(np.multiply, factors) if factors else np.zeros(len(events), np.uint64)
 
     def succeeded(self, events: Events) -> NDArray[np.bool_]:
-        return returned(events) & ~self.failed(events)
+        return returned(events) & ~self._has_error(events)
 
     def failed(self, events: Events) -> NDArray[np.bool_]:
         """Marks the calls that returned an error."""
+        return returned(events) & self._has_error(events)
+
+    def _has_error(self, events: Events) -> NDArray[np.bool_]:
         failed = np.zeros(len(events), bool)
         if self.failure == "nonzero":
             failed = events["result"] != 0
         elif self.failure == "nccl":
-            failed = ~np.isin(events["result"], (0, NCCL_IN_PROGRESS))
+            failed = (events["result"] != 0) & (events["result"] != NCCL_IN_PROGRESS)
         elif self.failure == "minus_one":
             failed = events["result"] == -1
-        return failed & returned(events)
+        return failed
 
 
 def returned(events: Events) -> NDArray[np.bool_]:

@@ -1,6 +1,7 @@
 """Reads a recording as a stream of event arrays, in constant memory."""
 
 import json
+from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import BinaryIO
@@ -8,8 +9,18 @@ from typing import BinaryIO
 import numpy as np
 
 from attachd.protocol.framing import Json
-from attachd.recording.chunks import EVENTS, NOTE, Chunk, ChunkReader
+from attachd.recording.chunks import EVENTS, NOTE, ChunkReader
 from attachd.recording.events import EVENT, Events, HookDescription
+
+# What interpreting a note of the wrong shape can raise.
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+
+MAX_NS = 2**62 - 1
+_MAX_NOTE_KINDS = 64
+_MAX_NOTE_BYTES = 4 << 20  # of one kind, in one stream
+_MAX_THREAD_NAMES = 100_000
+_BATCH_BYTES = 10 << 20
+_MAX_WAITING_BYTES = 64 << 20
 
 
 @dataclass
@@ -33,13 +44,42 @@ class Stream:
     modules: dict[range, str] = field(default_factory=dict)
     gaps: list[tuple[str, str, int]] = field(default_factory=list)  # probe, library, nanoseconds
     device_baseline: int | None = None
+    boot_id: str | None = None
+    started_realtime_ns: int | None = None  # the wall clock at `started_ns`
+    parent: int | None = None
+    role: str | None = None
+    rank: int | None = None
+    local_rank: int | None = None
+    world_size: int | None = None
+    job: str | None = None
+    threads: dict[int, str] = field(default_factory=dict)
+    position: int = 0  # of the start note in its file
+    # The latest notes of each kind that `apply` does not know, and how many older ones made way for them.
+    notes: dict[str, deque[Json]] = field(default_factory=dict)
+    notes_omitted: Counter[str] = field(default_factory=Counter)
+    _note_sizes: dict[str, deque[int]] = field(default_factory=dict)
+    _note_bytes: Counter[str] = field(default_factory=Counter)
 
     @classmethod
     def from_note(cls, note: Json) -> "Stream":
         process, host, clock = note["process"], note["host"], note["clock"]
-        return cls(int(process["pid"]), str(process["name"]), str(host["name"]), int(clock["monotonic_ns"]))
+        membership = process.get("membership") or {}
+        return cls(
+            _number(process["pid"], 2**31 - 1),
+            str(process["name"]),
+            str(host["name"]),
+            _number(clock["monotonic_ns"]),
+            boot_id=_text_if_any(host.get("boot_id")),
+            started_realtime_ns=_number_if_any(clock.get("realtime_ns")),
+            parent=_number_if_any(process.get("parent")),
+            role=_text_if_any(membership.get("role")),
+            rank=_number_if_any(membership.get("rank")),
+            local_rank=_number_if_any(membership.get("local_rank")),
+            world_size=_number_if_any(membership.get("world_size")),
+            job=_text_if_any(membership.get("job")),
+        )
 
-    def apply(self, note: Json) -> None:
+    def apply(self, note: Json, size: int = 0) -> None:
         match note["kind"]:
             case "hooks":
                 self.hooks |= {hook.id: hook for hook in map(HookDescription.from_json, note["hooks"])}
@@ -60,9 +100,24 @@ class Stream:
             case "dropped":
                 self.dropped = int(note["total"])
             case "end":
-                self.ended_ns = int(note["monotonic_ns"])
+                self.ended_ns = _number(note["monotonic_ns"])
                 self.complete = note["complete"] is True
                 self.reason = str(note["reason"])
+            case "threads":
+                if len(self.threads) < _MAX_THREAD_NAMES:
+                    self.threads |= {int(entry["thread"]): str(entry["name"]) for entry in note["threads"]}
+            case str(kind) if kind in self.notes or len(self.notes) < _MAX_NOTE_KINDS:
+                self._keep(kind, note, size)
+
+    def _keep(self, kind: str, note: Json, size: int) -> None:
+        notes, sizes = self.notes.setdefault(kind, deque()), self._note_sizes.setdefault(kind, deque())
+        notes.append(note)
+        sizes.append(size)
+        self._note_bytes[kind] += size
+        while self._note_bytes[kind] > _MAX_NOTE_BYTES and len(notes) > 1:
+            notes.popleft()
+            self._note_bytes[kind] -= sizes.popleft()
+            self.notes_omitted[kind] += 1
 
     def site_name(self, address: int) -> str:
         in_module = (f"{name}+{address - span.start:#x}" for span, name in self.modules.items() if address in span)
@@ -78,27 +133,72 @@ class Reader:
         self.whole_bytes = self._chunks.whole_bytes
         self.damage: str | None = None
 
-    def batches(self) -> Iterator[tuple[Stream, Events]]:
-        for chunk in self._chunks:
-            try:
-                events = self._take(chunk)
-            except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError):
-                self.damage = f"the chunk at byte {self.whole_bytes} is malformed"
-                return
-            self.whole_bytes = self._chunks.whole_bytes
-            if events is not None:
-                yield self.streams[chunk.stream], events
-        self.damage = self._chunks.damage
+    def batches(self, *, joined: bool = False, until_byte: int | None = None) -> Iterator[tuple[Stream, Events]]:
+        """A batch is one chunk or, if `joined`, megabytes of them: a chunk is often too small to repay numpy."""
+        waiting: dict[int, bytearray] = {}
+        waiting_bytes = 0
 
-    def _take(self, chunk: Chunk) -> Events | None:
-        if chunk.kind == EVENTS:
-            events = np.frombuffer(chunk.payload, EVENT)
-            self.streams[chunk.stream].events += len(events)
-            return events
-        if chunk.kind == NOTE:
-            note = json.loads(bytes(chunk.payload))
-            if note["kind"] == "start":
-                self.streams[chunk.stream] = Stream.from_note(note)
-            else:
-                self.streams[chunk.stream].apply(note)
-        return None
+        def release(*keys: int) -> Iterator[tuple[Stream, Events]]:
+            nonlocal waiting_bytes
+            for key in keys:
+                if (payloads := waiting.pop(key, None)) is not None:
+                    waiting_bytes -= len(payloads)
+                    yield self.streams[key], np.frombuffer(payloads, EVENT)
+
+        for kind, key, payload in self._chunks:
+            if until_byte is not None and self.whole_bytes >= until_byte:
+                break
+            try:
+                if kind == EVENTS:
+                    self.streams[key].events += _count_events(payload)
+                elif kind == NOTE:
+                    note = json.loads(bytes(payload))
+                    if note["kind"] in ("start", "hooks"):  # these change what the waiting events mean
+                        yield from release(key)
+                    self._apply(key, note, len(payload))
+            except MALFORMED:
+                self.damage = f"the chunk at byte {self.whole_bytes} is malformed"
+                break
+            self.whole_bytes = self._chunks.whole_bytes
+            if kind == EVENTS and not joined:
+                yield self.streams[key], np.frombuffer(payload, EVENT)
+            elif kind == EVENTS:
+                if key not in waiting:
+                    waiting[key] = bytearray()
+                waiting[key] += payload
+                waiting_bytes += len(payload)
+                if len(waiting[key]) >= _BATCH_BYTES:
+                    yield from release(key)
+                elif waiting_bytes >= _MAX_WAITING_BYTES:
+                    yield from release(*waiting)
+        else:
+            self.damage = self._chunks.damage
+        yield from release(*waiting)
+
+    def _apply(self, key: int, note: Json, size: int) -> None:
+        if note["kind"] == "start":
+            self.streams[key] = Stream.from_note(note)
+            self.streams[key].position = self.whole_bytes
+        else:
+            self.streams[key].apply(note, size)
+
+
+def _count_events(payload: bytes | memoryview) -> int:
+    count, rest = divmod(len(payload), EVENT.itemsize)
+    if rest:
+        raise ValueError("part of an event")
+    return count
+
+
+def _number(value: int, limit: int = MAX_NS) -> int:
+    if not 0 <= int(value) <= limit:
+        raise ValueError(f"{value} is out of range")
+    return int(value)
+
+
+def _number_if_any(value: object) -> int | None:
+    return value if type(value) is int and 0 <= value <= MAX_NS else None
+
+
+def _text_if_any(value: object) -> str | None:
+    return None if value is None else str(value)

@@ -36,3 +36,7 @@ def error_name(probe: str, code: int) -> str:
     if probe == "nccl" and 0 <= code < len(_NCCL_RESULTS):
         return _NCCL_RESULTS[code]
     return f"error {code}"
+
+
+def kernel_name(names: dict[int, str], handle: int) -> str:
+    return demangled(names.get(handle) or hex(handle % 2**48))

@@ -1,39 +1,42 @@
-"""Reports on recordings. Needs no daemon."""
+"""Reports on recordings. Needs no daemon.
 
-import os
-from collections.abc import Iterable, Iterator
+The work is imported late, because numpy takes longer to import than an attach takes.
+"""
+
+from collections.abc import Callable, Iterable
 from typing import BinaryIO
 
+from attachctl._files import AnyPath, expand
 from attachctl._report_types import Report
-from attachd.protocol.errors import BadRecording
+from attachctl._selection import Selection
 
 
-def report(paths: Iterable[str | os.PathLike[str]]) -> Report:
-    """Sums up the calls in some recordings. A damaged file is read up to the damage."""
-    return report_on(_open(paths))
+def report(
+    paths: AnyPath | Iterable[AnyPath],
+    *,
+    since: float | None = None,
+    until: float | None = None,
+    ranks: Iterable[int] | None = None,
+    probes: Iterable[str] | None = None,
+) -> Report:
+    """Sums up the calls in some recordings, or folders of them. A damaged file is read up to the damage."""
+    return report_on_files(expand(paths), Selection.of(since, until, ranks, probes))
+
+
+def report_on_files(files: list[str], selection: Selection, on_read: Callable[[int], None] = lambda _: None) -> Report:
+    from attachctl._reading.job import Job, opened
+    from attachctl._summary import summarise
+
+    if selection.by_time:  # which needs the clocks first
+        job = Job.surveyed(files, selection, on_read)
+        return summarise(job, job.batches())
+    job = Job(selection, on_read)
+    return summarise(job, job.survey(opened(files)))
 
 
 def report_on(recordings: Iterable[tuple[str, BinaryIO]]) -> Report:
-    from attachctl._summary import Summary  # numpy takes longer to import than an attach takes
+    from attachctl._reading.job import Job
+    from attachctl._summary import summarise
 
-    summary = Summary()
-    for name, file in recordings:
-        with file:
-            try:
-                summary.read(file, name)
-            except OSError as error:
-                raise _unreadable(name, error) from None
-    return summary.as_report()
-
-
-def _open(paths: Iterable[str | os.PathLike[str]]) -> Iterator[tuple[str, BinaryIO]]:
-    for path in dict.fromkeys(os.fspath(path) for path in paths):
-        try:
-            file = open(path, "rb")  # noqa: SIM115
-        except OSError as error:
-            raise _unreadable(path, error) from None
-        yield path, file
-
-
-def _unreadable(name: str, error: OSError) -> BadRecording:
-    return BadRecording(f"cannot read {name}: {error.strerror}; give a file that `attachctl record -o` wrote")
+    job = Job()
+    return summarise(job, job.survey(recordings))

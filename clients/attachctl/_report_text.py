@@ -1,97 +1,77 @@
-"""A report as tables."""
+"""A report as text and tables, for a terminal or a page."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
-from attachctl._display import in_flight_lines, size, table, time_span
-from attachctl._report_types import Call, Memory, Report
+from attachctl._display import table, time_span
+from attachctl._report_types import Clock, RecordedProcess, Report, Who
 
-_TOP = 20
+
+class ShownTable(NamedTuple):
+    title: str
+    headings: Sequence[str]
+    rows: list[Sequence[object]]
+    more: list[str]
 
 
 def report_lines(report: Report) -> list[str]:
-    calls = (">PID", "PROBE", "CALL", ">COUNT", ">ERRORS", ">TOTAL", ">MEAN", ">BYTES", "NOTE")
-    kernels = [(k["pid"], f"{k['count']:,}", k["name"]) for k in sorted(report["kernels"], key=lambda k: -k["count"])]
-    communicators = [
-        (
-            each["pid"],
-            each["probe"],
-            hex(each["communicator"]),
-            f"{each['count']:,}",
-            size(each["bytes"]),
-            each["last_sequence"],
-        )
-        for each in report["communicators"]
-    ]
-    growth = [
-        (row["pid"], row["kind"], site["net_bytes"], site["site"]) for row in report["memory"] for site in row["sites"]
-    ]
-    growth.sort(key=lambda row: -abs(row[2]))
-    sections = [
-        _summary_lines(report),
-        table(calls, map(_call_row, report["calls"])) if report["calls"] else ["No calls were recorded."],
-        _top((">PID", ">LAUNCHES", "KERNEL"), kernels),
-        _top((">PID", "PROBE", "COMMUNICATOR", ">CALLS", ">BYTES", ">SEQUENCE"), communicators),
-        _top(
-            (">PID", "MEMORY", ">BEFORE", ">NET", ">PEAK", ">FAILURES", "NOTE"),
-            list(map(_memory_row, report["memory"])),
-        ),
-        _top(
-            (">PID", "MEMORY", ">NET", "CALL SITE"), [(pid, kind, size(net), site) for pid, kind, net, site in growth]
-        ),
-        in_flight_lines(report["in_flight"][:_TOP]) if report["in_flight"] else [],
-    ]
-    return [line for section in sections if section for line in ("", *section)][1:]
+    parts = [summary_lines(report), [] if report["calls"] else ["No calls were recorded."]]
+    parts += [table(each.headings, each.rows) + each.more for each in tables(report)]
+    return [line for part in parts if part for line in ("", *part)][1:]
 
 
-def _summary_lines(report: Report) -> list[str]:
-    lines = []
-    for process in report["processes"]:
-        state = "complete" if process["complete"] else f"INCOMPLETE ({process['reason']})"
-        span, dropped = time_span(process["duration_ns"]), process["dropped"]
-        lines.append(f"{process['pid']} ({process['name']}) on {process['host']}: {span}, {state}, {dropped:,} dropped")
-    for gap in report["gaps"][:_TOP]:
-        span = time_span(gap["duration_ns"])
-        lines.append(f"{gap['pid']}: {gap['probe']} missed up to {span} of {gap['library']}, which was loaded later")
-    return lines + [f"damaged: {damage}" for damage in report["damage"]]
+def summary_lines(report: Report) -> list[str]:
+    damage = [f"damaged: {damage}" for damage in report["damage"]]
+    return [*map(_process_line, report["processes"]), *clock_lines(report["clocks"]), *damage]
 
 
-def _top(headings: Sequence[str], rows: Sequence[Sequence[object]]) -> list[str]:
-    more = [f"and {len(rows) - _TOP} more; --json has them all"] if len(rows) > _TOP else []
-    return table(headings, rows[:_TOP]) + more if rows else []
+def clock_lines(clocks: list[Clock]) -> list[str]:
+    return [f"clock of {clock['host']}: {_alignment(clock, clocks[0]['host'])}" for clock in clocks[1:]]
 
 
-def _call_row(call: Call) -> tuple[object, ...]:
-    notes = [
-        call["direction"],
-        call["note"],
-        *[f"{count:,} x {name}" for name, count in call["error_names"].items()][:3],
-    ]
-    if call["unfinished"]:
-        notes.append(f"{call['unfinished']:,} did not return")
-    if call["untimed"]:
-        notes.append(f"{call['untimed']:,} nested too deep to time")
-    return (
-        call["pid"],
-        call["probe"],
-        call["name"],
-        f"{call['count']:,}",
-        f"{call['errors']:,}",
-        time_span(call["total_ns"]),
-        time_span(call["total_ns"] / max(call["count"] - call["untimed"], 1)),
-        size(call["bytes"]) if call["bytes"] else "-",
-        ", ".join(filter(None, notes)),
-    )
+def tables(report: Report, at_least: int = 0) -> Iterator[ShownTable]:
+    """Those that have rows, each cut at its own limit or `at_least` rows. Ranks and hosts show if there are any."""
+    from attachctl._sections import SECTIONS  # late, as they import numpy
+
+    has_ranks = any(process["rank"] is not None for process in report["processes"])
+    has_hosts = len({process["host"] for process in report["processes"]}) > 1
+
+    def whose(who: Who) -> list[object]:
+        return [*[_rank(who)] * has_ranks, *[who["host"]] * has_hosts, who["pid"]]
+
+    by_key: Mapping[str, Any] = report
+    for section in SECTIONS:
+        for title, headings, rows, limit in section.tables(by_key[section.key]):
+            if shown := rows[: max(limit, at_least)]:
+                yield ShownTable(
+                    title,
+                    [*["RANK"] * has_ranks, *["HOST"] * has_hosts, ">PID", *headings],
+                    [[*whose(who), *cells] for who, cells in shown],
+                    [f"and {len(rows) - len(shown):,} more; --json has them all"] * (len(rows) > len(shown)),
+                )
 
 
-def _memory_row(row: Memory) -> tuple[object, ...]:
-    before = "-" if row["baseline_bytes"] is None else size(row["baseline_bytes"])
-    note = f"{row['unknown_frees']:,} older blocks of unknown size were freed" if row["unknown_frees"] else ""
-    return (
-        row["pid"],
-        row["kind"],
-        before,
-        size(row["net_bytes"]),
-        size(row["peak_bytes"]),
-        f"{row['failures']:,}",
-        note,
-    )
+def _rank(who: Who) -> str:
+    role = None if who["role"] == "rank" else who["role"]
+    return " ".join(str(part) for part in (who["rank"], role) if part is not None) or "-"
+
+
+def _process_line(process: RecordedProcess) -> str:
+    state = "complete" if process["complete"] else f"INCOMPLETE ({process['reason']})"
+    name = process["name"] if process["rank"] is None else f"{process['name']}, rank {_rank(process)}"
+    span, dropped = time_span(process["duration_ns"]), process["dropped"]
+    return f"{process['pid']} ({name}) on {process['host']}: {span}, {state}, {dropped:,} dropped"
+
+
+def _alignment(clock: Clock, reference: str) -> str:
+    match clock["method"]:
+        case "collectives":
+            error, span = time_span(clock["error_ns"] or 0), time_span(clock["matched_ns"])
+            moved = clock["correction_ns"]
+            wall = f"; its wall clock was {time_span(abs(moved))} {'behind' if moved > 0 else 'ahead'}" if moved else ""
+            return f"within {error} of {reference}'s, by {clock['matched']:,} collectives over {span}{wall}"
+        case "wall_clock":
+            return f"aligned with {reference}'s by wall clock alone; the error is that of their time service, unknown"
+        case "none":
+            return f"no wall clock was recorded, so its attach is drawn at the same time as {reference}'s"
+    return f"the same clock as {reference}'s"

@@ -1,12 +1,16 @@
 """A report, which has the same keys in Python as under `--json`."""
 
-from typing import TypedDict
-
-from attachctl._types import CallInFlight
+from typing import Literal, TypedDict
 
 
-class Call(TypedDict):
+class Who(TypedDict):
     pid: int
+    host: str
+    rank: int | None
+    role: str | None
+
+
+class Call(Who):
     probe: str
     name: str
     count: int
@@ -19,16 +23,23 @@ class Call(TypedDict):
     error_names: dict[str, int]
     direction: str | None
     note: str | None
+    min_ns: int | None
+    p50_ns: int | None
+    p90_ns: int | None
+    p99_ns: int | None
+    max_ns: int | None
+    bytes_per_second: int | None
+    busy_bytes_per_second: int | None
 
 
-class Kernel(TypedDict):
-    pid: int
+class Kernel(Who):
     name: str
     count: int
+    device_count: int | None
+    device_ns: int | None
 
 
-class Communicator(TypedDict):
-    pid: int
+class Communicator(Who):
     probe: str
     communicator: int
     count: int
@@ -41,8 +52,7 @@ class Growth(TypedDict):
     net_bytes: int
 
 
-class Memory(TypedDict):
-    pid: int
+class Memory(Who):
     probe: str
     kind: str
     net_bytes: int
@@ -53,21 +63,37 @@ class Memory(TypedDict):
     sites: list[Growth]
 
 
-class Gap(TypedDict):
-    pid: int
+class Gap(Who):
     probe: str
     library: str
     duration_ns: int
 
 
-class RecordedProcess(TypedDict):
-    pid: int
+class RecordedProcess(Who):
     name: str
-    host: str
+    start_ns: int
     duration_ns: int
     dropped: int
     complete: bool
     reason: str
+
+
+class InFlight(Who):
+    thread: int
+    probe: str
+    name: str
+    elapsed_ns: int
+    arguments: dict[str, int]
+
+
+class Clock(TypedDict):
+    host: str
+    method: Literal["reference", "same_clock", "collectives", "wall_clock", "none"]
+    offset_ns: int
+    error_ns: int | None
+    correction_ns: int
+    matched: int
+    matched_ns: int
 
 
 class Report(TypedDict):
@@ -75,9 +101,11 @@ class Report(TypedDict):
     kernels: list[Kernel]
     communicators: list[Communicator]
     memory: list[Memory]
-    in_flight: list[CallInFlight]
+    in_flight: list[InFlight]
     gaps: list[Gap]
     processes: list[RecordedProcess]
+    clocks: list[Clock]
+    started_realtime_ns: int | None
     dropped: int
     complete: bool
     damage: list[str]

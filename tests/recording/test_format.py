@@ -53,7 +53,8 @@ def test_one_file_holds_many_processes_and_names_of_any_length():
         (10, 3, 1, 30),
         (20, 3, 1, 30),
     ]
-    assert result["kernels"] == [{"pid": pid, "name": "k" * 100_000, "count": 2} for pid in (10, 20)]
+    kernels = [(kernel["pid"], kernel["name"], kernel["count"]) for kernel in result["kernels"]]
+    assert kernels == [(pid, "k" * 100_000, 2) for pid in (10, 20)]
     assert (result["dropped"], result["complete"]) == (8, True)
 
 

@@ -1,0 +1,73 @@
+"""Grouping arrays by a key, without a Python step for each element."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attachd.recording.events import EVENT, Events
+
+Numbers = NDArray[np.int64]
+
+_HASH_BITS = 14
+_GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
+
+
+def by_hook(events: Events) -> list[tuple[int, Events]]:
+    """Each hook's events, contiguous and in their old order."""
+    hooks = np.ascontiguousarray(events["hook"])
+    counts = np.bincount(hooks)
+    present = np.flatnonzero(counts)
+    if len(present) == 1:
+        return [(int(present[0]), events)]
+    order, ends = hooks.argsort(kind="stable"), counts[present].cumsum().tolist()
+    starts = [0, *ends]
+    return [(hook, pick(events, order[starts[n] : ends[n]])) for n, hook in enumerate(present.tolist())]
+
+
+def pick(events: Events, positions: NDArray[np.intp]) -> Events:
+    # As rows of words, which numpy copies many times faster than records.
+    words = np.ascontiguousarray(events).view(np.uint64).reshape(len(events), EVENT.itemsize // 8)
+    return words.take(positions, axis=0).reshape(-1).view(EVENT)
+
+
+def where(events: Events, mask: NDArray[np.bool_]) -> Events:
+    return events if mask.all() else pick(events, np.flatnonzero(mask))
+
+
+def numbered(keys: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
+    """The distinct 64-bit keys, in no order, and each key's position among them. Hashes, since sorting is slow."""
+    if len(keys) < 1000:
+        return np.unique(keys, return_inverse=True)
+    slots = (keys.view(np.uint64) * _GOLDEN_RATIO >> np.uint64(64 - _HASH_BITS)).view(np.intp)
+    table, used = np.empty(1 << _HASH_BITS, keys.dtype), np.zeros(1 << _HASH_BITS, bool)
+    table[slots], used[slots] = keys, True
+    distinct, positions = table[used], (used.cumsum() - 1)[slots]
+    displaced = np.flatnonzero(table[slots] != keys)
+    others, among_others = np.unique(keys[displaced], return_inverse=True)
+    positions[displaced] = len(distinct) + among_others
+    return np.concatenate([distinct, others]), positions
+
+
+def summed(positions: NDArray[np.intp], amounts: NDArray[Any], length: int) -> NDArray[Any]:
+    sums = np.zeros(length, amounts.dtype)  # bincount would round them to floats
+    np.add.at(sums, positions, amounts)
+    return sums
+
+
+def counts_of(keys: NDArray[Any]) -> dict[int, int]:
+    distinct, positions = numbered(keys)
+    return dict(zip(distinct.tolist(), np.bincount(positions).tolist(), strict=True))
+
+
+def sums_of(keys: NDArray[Any], amounts: NDArray[Any]) -> dict[int, int]:
+    distinct, positions = numbered(keys)
+    return dict(zip(distinct.tolist(), summed(positions, amounts, len(distinct)).tolist(), strict=True))
+
+
+def in_order_of(positions: NDArray[np.intp]) -> NDArray[np.intp]:
+    """A stable argsort of small numbers. numpy has a radix sort for 16 bits only."""
+    order = positions.astype(np.uint16).argsort(kind="stable")
+    if len(positions) and positions.max() >> 16:
+        return order[(positions[order] >> 16).astype(np.uint16).argsort(kind="stable")]
+    return order

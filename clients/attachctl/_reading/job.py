@@ -1,0 +1,223 @@
+"""The processes in a set of recordings.
+
+A first pass finds them, their names and their clocks; later passes, if any, can then place each event in time.
+"""
+
+import os
+import stat
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import BinaryIO, NamedTuple, Self
+
+from attachctl._files import unreadable
+from attachctl._reading.clocks import align
+from attachctl._reading.collectives import Collectives
+from attachctl._reading.grouping import by_hook, where
+from attachctl._report_types import Clock, Who
+from attachctl._selection import EVERYTHING, Selection
+from attachd.protocol.errors import BadRecording, InvalidRequest
+from attachd.recording.events import Events, HookDescription
+from attachd.recording.reader import MAX_NS, Reader, Stream
+
+Calls = list[tuple[HookDescription, Events]]
+OnRead = Callable[[int], None]  # is told how many more bytes have been read
+
+_BUFFER_BYTES = 256 << 10
+_WITNESSES_A_HOST = 2
+_MAX_COLLECTIVES = 6_000_000
+
+
+@dataclass(eq=False)
+class Process:
+    stream: Stream
+    file: str
+    last_ns: int = 0
+    counts: Counter[int] = field(default_factory=Counter)  # of events, by hook
+    unreadable: int = 0
+    collectives: Collectives | None = None
+    offset_ns: int = 0  # added to one of its timestamps, gives the time since the job's first attach
+
+    @property
+    def who(self) -> Who:
+        return Who(pid=self.stream.pid, host=self.stream.host, rank=self.stream.rank, role=self.stream.role)
+
+    @property
+    def title(self) -> str:
+        stream = self.stream
+        rank = "" if stream.rank is None else f"rank {stream.rank}"
+        role = "" if stream.role in (None, "rank") else stream.role
+        return f"{rank} {role}".strip() or stream.name
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """When it was recorded, on the job's clock."""
+        stream = self.stream
+        ended = max(stream.ended_ns or self.last_ns, stream.started_ns)
+        return stream.started_ns + self.offset_ns, ended + self.offset_ns
+
+
+class Batch(NamedTuple):
+    process: Process
+    calls: Calls
+    earlier: Calls  # from before the selected time, for whoever needs to know the state at its start
+
+
+class Job:
+    def __init__(self, selection: Selection = EVERYTHING, on_read: OnRead = lambda _: None) -> None:
+        self.selection = selection
+        self.processes: list[Process] = []  # the selected ones, by rank
+        self.clocks: list[Clock] = []
+        self.damage: list[str] = []
+        self.started_realtime_ns: int | None = None
+        self._on_read = on_read
+        self._found: dict[int, Process] = {}
+        self._whole_bytes: dict[str, int] = {}
+        self._witnesses: Counter[str] = Counter()
+        self._collectives = 0
+
+    @classmethod
+    def surveyed(cls, files: list[str], selection: Selection, on_read: OnRead = lambda _: None) -> Self:
+        """Ready for `batches`."""
+        for name in files:
+            with _reading(name):
+                if not stat.S_ISREG(os.stat(name).st_mode):
+                    raise BadRecording(f"{name} is not a regular file, and this reads it twice; copy it to a file")
+        job = cls(selection, on_read)
+        for _ in job.survey(opened(files)):
+            pass
+        return job
+
+    def survey(self, recordings: Iterable[tuple[str, BinaryIO]]) -> Iterator[Batch]:
+        """The first pass. It cannot select by time, and some of its processes may turn out to be copies."""
+        for name, file in recordings:
+            with _reading(name), file:
+                yield from self._survey(name, Reader(file, name))
+        everyone = sorted(self._found.values(), key=_order)
+        self._align(everyone)
+        self.processes = [each for each in everyone if self.selection.has_rank(each.stream.rank)]
+        if everyone:
+            self._check_selection(everyone)
+
+    def batches(self) -> Iterator[Batch]:
+        """Another pass, over what the first one saw: a file may have grown since."""
+        wanted = {(process.file, process.stream.position): process for process in self.processes}
+        for name, file in opened(dict.fromkeys(process.file for process in self.processes)):
+            with _reading(name), file:
+                reader = Reader(file, name)
+                for stream, events in self._read(reader, self._whole_bytes[name]):
+                    if process := wanted.get((name, stream.position)):
+                        yield self._selected(process, stream, events)
+                if reader.whole_bytes != self._whole_bytes[name]:
+                    raise BadRecording(f"{name} changed while it was being read; try again")
+
+    @property
+    def window(self) -> tuple[int, int]:
+        """The selected time, on the job's clock."""
+        spans = [self.span_of(process) for process in self.processes] or [(0, 0)]
+        return min(start for start, _ in spans), max(end for _, end in spans)
+
+    def span_of(self, process: Process) -> tuple[int, int]:
+        start, end = process.span
+        start = max(start, self.selection.since_ns or 0)
+        return start, max(start, min(end, self.selection.until_ns or end))
+
+    def since_of(self, process: Process) -> int:
+        """Where the selected time starts, on the process's own clock."""
+        return _clamped(self.selection.since_ns - process.offset_ns) if self.selection.since_ns else 0
+
+    def _survey(self, name: str, reader: Reader) -> Iterator[Batch]:
+        seen: dict[int, Process] = {}
+        for stream, events in self._read(reader):
+            process = seen.setdefault(stream.position, Process(stream, name))
+            calls = []
+            for number, alike in by_hook(events):
+                if hook := stream.hooks.get(number):
+                    self._learn(process, hook, alike)
+                    calls += [(hook, alike)] * self.selection.has_probe(hook.probe)
+                else:
+                    process.unreadable += len(alike)
+            if self.selection.has_rank(stream.rank):
+                yield Batch(process, calls, [])
+        for key, stream in reader.streams.items():
+            # Two files may be copies of one recording, taken at different times.
+            known = self._found.get(key)
+            if known is None or (stream.events, stream.complete) > (known.stream.events, known.stream.complete):
+                self._found[key] = seen.get(stream.position, Process(stream, name))
+        self._whole_bytes[name] = reader.whole_bytes
+        if reader.damage or not reader.streams:
+            self.damage.append(f"{name}: {reader.damage or 'the file holds no process'}")
+
+    def _read(self, reader: Reader, until_byte: int | None = None) -> Iterator[tuple[Stream, Events]]:
+        told = 0
+        for batch in reader.batches(joined=True, until_byte=until_byte):
+            self._on_read(reader.whole_bytes - told)
+            told = reader.whole_bytes
+            yield batch
+
+    def _learn(self, process: Process, hook: HookDescription, events: Events) -> None:
+        process.counts[hook.id] += len(events)
+        process.last_ns = max(process.last_ns, _clamped(int((events["start"] + events["duration"]).max())))
+        if Collectives.synchronises(hook) and self._collectives < _MAX_COLLECTIVES:
+            if process.collectives is None and self._witnesses[process.stream.host] < _WITNESSES_A_HOST:
+                self._witnesses[process.stream.host] += 1
+                process.collectives = Collectives()
+            if process.collectives:
+                self._collectives += process.collectives.add(hook, events)
+
+    def _align(self, everyone: list[Process]) -> None:
+        self.clocks, offsets, self.started_realtime_ns = align([(each.stream, each.collectives) for each in everyone])
+        for process, offset in zip(everyone, offsets, strict=True):
+            process.offset_ns, process.collectives = offset, None
+
+    def _selected(self, process: Process, stream: Stream, events: Events) -> Batch:
+        if self.selection.until_ns is not None:
+            events = where(events, events["start"] < _clamped(self.selection.until_ns - process.offset_ns))
+        early = events["start"] < self.since_of(process)
+        calls, earlier = (
+            [
+                (hook, alike)
+                for number, alike in by_hook(where(events, mask))
+                if (hook := stream.hooks.get(number)) and self.selection.has_probe(hook.probe)
+            ]
+            for mask in (~early, early)
+        )
+        return Batch(process, calls, earlier)
+
+    def _check_selection(self, everyone: list[Process]) -> None:
+        if not self.processes:
+            ranks = sorted({each.stream.rank for each in everyone if each.stream.rank is not None})
+            known = f"their ranks run from {ranks[0]} to {ranks[-1]}" if ranks else "they name no ranks at all"
+            raise InvalidRequest(f"the recordings hold none of these ranks; {known}")
+        probes = {hook.probe for each in everyone for hook in each.stream.hooks.values()}
+        if self.selection.probes is not None and not self.selection.probes & probes:
+            asked, known = (", ".join(sorted(names)) for names in (self.selection.probes, probes))
+            raise InvalidRequest(f"the recordings hold no probe {asked}; they have {known or 'none'}")
+        end = max(process.span[1] for process in self.processes)
+        if (self.selection.since_ns or 0) > end:
+            raise InvalidRequest(f"the recordings end {end / 1e9:.3f} s after the first attach; give an earlier start")
+
+
+def opened(files: Iterable[str]) -> Iterator[tuple[str, BinaryIO]]:
+    for name in files:
+        with _reading(name):
+            file = open(name, "rb", buffering=_BUFFER_BYTES)  # noqa: SIM115
+        yield name, file
+
+
+@contextmanager
+def _reading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise unreadable(name, error) from None
+
+
+def _order(process: Process) -> tuple[object, ...]:
+    stream = process.stream
+    return stream.rank is None, stream.rank or 0, stream.role == "worker", stream.host, stream.pid, stream.started_ns
+
+
+def _clamped(ns: int) -> int:
+    return min(max(ns, 0), MAX_NS)

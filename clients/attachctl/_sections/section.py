@@ -1,0 +1,54 @@
+"""What a part of the report is."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+from attachctl._report_types import Who
+from attachctl._selection import Selection
+from attachd.recording.events import Events, HookDescription
+from attachd.recording.reader import Stream
+
+
+class Table(NamedTuple):
+    """The columns that say whose row it is are put in front by whoever draws it."""
+
+    title: str
+    headings: Sequence[str]  # one that starts with > is aligned right
+    rows: Sequence[tuple[Who, Sequence[object]]]
+    limit: int = 20  # of rows in a terminal
+
+
+class Scope(NamedTuple):
+    """What a section's rows are about."""
+
+    stream: Stream
+    who: Who
+    duration_ns: int  # of the selected time
+    selection: Selection
+
+
+class Section:
+    """Adds up one process's events into the rows under one key of the report."""
+
+    key: ClassVar[str]
+
+    def __init__(self, since_ns: int) -> None:
+        """`since_ns` is where the selected time starts, on the process's clock."""
+
+    def add(self, hook: HookDescription, events: Events) -> None:
+        """Takes some events of one hook, at least one, in no order."""
+
+    def add_earlier(self, hook: HookDescription, events: Events) -> None:
+        """The same for events from before the selected time."""
+
+    def settle(self) -> None:
+        """Every hook of a batch has been added."""
+
+    def rows(self, scope: Scope) -> Iterable[Mapping[str, object]]:
+        """Called once, at the end. If a note of the wrong shape makes it raise, the file is reported as damaged."""
+        raise NotImplementedError
+
+    @staticmethod
+    def tables(rows: list[Any]) -> list[Table]:
+        """For people, from the rows of all processes."""
+        return []
