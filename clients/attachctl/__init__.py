@@ -9,9 +9,10 @@ print(attachctl.report(["job.attachd"])["calls"])
 """
 
 from attachctl._client import Client
+from attachctl._events import Events, events
 from attachctl._report import report
 from attachctl._report_types import Report
 from attachctl._types import Listing, Target
 from attachd.protocol.errors import Error
 
-__all__ = ["Client", "Error", "Listing", "Report", "Target", "report"]
+__all__ = ["Client", "Error", "Events", "Listing", "Report", "Target", "events", "report"]

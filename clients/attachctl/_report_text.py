@@ -15,14 +15,14 @@ class ShownTable(NamedTuple):
 
 
 def report_lines(report: Report) -> list[str]:
-    parts = [summary_lines(report), [] if report["calls"] else ["No calls were recorded."]]
+    summary = process_lines(report) + clock_lines(report["clocks"]) + [f"damaged: {d}" for d in report["damage"]]
+    parts = [summary, [] if report["calls"] else ["No calls were recorded."]]
     parts += [table(each.headings, each.rows) + each.more for each in tables(report)]
     return [line for part in parts if part for line in ("", *part)][1:]
 
 
-def summary_lines(report: Report) -> list[str]:
-    damage = [f"damaged: {damage}" for damage in report["damage"]]
-    return [*map(_process_line, report["processes"]), *clock_lines(report["clocks"]), *damage]
+def process_lines(report: Report) -> list[str]:
+    return list(map(_process_line, report["processes"]))
 
 
 def clock_lines(clocks: list[Clock]) -> list[str]:

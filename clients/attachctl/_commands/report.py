@@ -1,16 +1,43 @@
-"""Sum up recordings. Needs no daemon."""
+"""Sum up recordings, as tables or as a page with a timeline. Needs no daemon."""
 
 import argparse
 
 from attachctl._commands import Outcome
-from attachctl._report import report
+from attachctl._events import damage_message
+from attachctl._files import expand
+from attachctl._products import Product, ReadingProgress
+from attachctl._report import report_on_files
 from attachctl._report_text import report_lines
+from attachctl._report_types import Report
+from attachctl._selection import Selection, add_selection
+from attachd.protocol.errors import BadRecording
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("files", nargs="+", metavar="FILE")
+    add_selection(parser)
+    parser.add_argument("--html", metavar="FILE", help="also write one page, with a timeline and a memory plot")
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    result = report(arguments.files)
-    return Outcome(result, lambda: report_lines(result))
+    selection, files = Selection.from_arguments(arguments), expand(arguments.files)
+    if arguments.html is None:
+        with ReadingProgress(files, 2 if selection.by_time else 1) as progress:
+            result = report_on_files(files, selection, progress.advance)
+    else:
+        result = _write_page(files, selection, arguments.html)
+    outcome = Outcome(result, lambda: report_lines(result))
+    if not result["processes"]:
+        return outcome.also_failing(BadRecording(damage_message(result["damage"])))
+    return outcome._replace(problems=(damage_message(result["damage"]),) if result["damage"] else ())
+
+
+def _write_page(files: list[str], selection: Selection, path: str) -> Report:
+    from attachctl._page import write_page  # late, as these import numpy
+    from attachctl._reading.job import Job
+
+    with Product(path) as product, ReadingProgress(files, 2) as progress:
+        job = Job.surveyed(files, selection, progress.advance)
+        if not job.processes:
+            raise BadRecording(damage_message(job.damage))
+        with product.writing() as file:
+            return write_page(job, file)

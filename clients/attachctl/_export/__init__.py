@@ -1,0 +1,1 @@
+"""One module a format. Its `write(job, file)` streams the events, and returns how many there were."""

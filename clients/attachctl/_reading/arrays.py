@@ -1,0 +1,79 @@
+"""Turns stored events into columns that need no knowledge of the format."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attachctl._events import Events
+from attachctl._names import kernel_name
+from attachctl._reading.grouping import Numbers, numbered, pick
+from attachctl._reading.job import Batch, Process
+from attachd.recording import events as stored
+from attachd.recording.events import HookDescription
+from attachd.recording.reader import MAX_NS
+
+STATUSES = ("ok", "failed", "in_flight", "abandoned", "untimed")
+
+_MAX_EVENTS = 1 << 15  # what a batch becomes, as text, must fit in memory too
+_MAX_NAMES = 100_000
+
+
+class Decoder:
+    def __init__(self) -> None:
+        self._names: dict[tuple[Process, int], str] = {}
+
+    def decode(self, batch: Batch) -> Iterator[tuple[HookDescription, Events]]:
+        for hook, events in batch.calls:
+            order = events["start"].argsort(kind="stable")
+            for first in range(0, len(events), _MAX_EVENTS):
+                yield hook, self._decode(batch.process, hook, pick(events, order[first : first + _MAX_EVENTS]))
+
+    def _decode(self, process: Process, hook: HookDescription, events: stored.Events) -> Events:
+        status = hook.failed(events).astype(np.uint8)
+        for flag, name in (
+            (stored.UNTIMED, "untimed"),
+            (stored.ABANDONED, "abandoned"),
+            (stored.IN_FLIGHT, "in_flight"),
+        ):
+            status[events["flags"] & flag != 0] = STATUSES.index(name)
+        kernel = next((field for field in hook.fields if field.role == "kernel"), None)
+        return Events(
+            **process.who,
+            probe=hook.probe,
+            name=hook.name,
+            on_device=hook.on_device,
+            start_ns=job_times(process, events["start"]),
+            duration_ns=np.minimum(events["duration"], MAX_NS // 2).view(np.int64),
+            thread=events["thread"].astype(np.int64),
+            status=np.array(STATUSES)[status],
+            result=events["result"].copy(),
+            bytes=hook.sizes(events),
+            kernel=self._kernels(process, kernel.values(events)) if kernel else None,
+            arguments={field.name: field.values(events) for field in hook.fields if field is not kernel},
+        )
+
+    def _kernels(self, process: Process, handles: NDArray[np.uint64]) -> NDArray[np.object_]:
+        if len(self._names) > _MAX_NAMES:
+            self._names.clear()
+        distinct, positions = numbered(handles)
+        for handle in distinct.tolist():
+            if (process, handle) not in self._names:
+                self._names[process, handle] = kernel_name(process.stream.names, handle)
+        return np.array([self._names[process, handle] for handle in distinct.tolist()], object)[positions]
+
+
+def job_times(process: Process, times: NDArray[np.integer]) -> Numbers:
+    """From the process's clock to the job's. Nonsense is clamped, so that no sum of times overflows."""
+    offset = min(max(process.offset_ns, -MAX_NS), MAX_NS)
+    shifted: Numbers = np.minimum(times, MAX_NS).astype(np.int64) + offset
+    return shifted.clip(0, MAX_NS)
+
+
+def streams_of(events: Events) -> Iterator[tuple[int, int, NDArray[np.intp]]]:
+    """Each device and stream that these device events ran on, with their positions."""
+    devices, streams = (events.arguments.get(name, np.zeros(len(events), np.uint64)) for name in ("device", "stream"))
+    order = np.lexsort((streams, devices))
+    changes = np.flatnonzero(np.diff(devices[order]) | np.diff(streams[order])) + 1
+    for positions in np.split(order, changes):
+        yield int(devices[positions[0]]), int(streams[positions[0]]), positions

@@ -1,0 +1,28 @@
+"""Each process's net memory over time, for plots and counters."""
+
+from collections.abc import Callable, Iterable, Iterator
+
+from attachctl._memory import MemoryAccounts
+from attachctl._reading.arrays import job_times
+from attachctl._reading.grouping import Numbers
+from attachctl._reading.job import Batch, Job, Process
+
+OnLevels = Callable[[Process, str, Numbers, Numbers], None]  # a kind of memory, times, and its net bytes from each on
+
+
+def watching_memory(job: Job, batches: Iterable[Batch], on_levels: OnLevels) -> Iterator[Batch]:
+    """Passes the batches on."""
+
+    def accounts_of(process: Process) -> MemoryAccounts:
+        return MemoryAccounts(
+            job.since_of(process), lambda kind, times, net: on_levels(process, kind, job_times(process, times), net)
+        )
+
+    accounts = {process: accounts_of(process) for process in job.processes}
+    for batch in batches:
+        for hook, events in batch.earlier + batch.calls:
+            accounts[batch.process].add(hook, events)
+        accounts[batch.process].settle()
+        yield batch
+    for each in accounts.values():
+        each.settle(float("inf"))
