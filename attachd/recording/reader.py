@@ -4,6 +4,7 @@ import json
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from math import inf
 from typing import BinaryIO
 
 import numpy as np
@@ -20,7 +21,7 @@ _MAX_NOTE_KINDS = 64
 _MAX_NOTE_BYTES = 4 << 20  # of one kind, in one stream
 _MAX_THREAD_NAMES = 100_000
 _BATCH_BYTES = 10 << 20
-_MAX_WAITING_BYTES = 64 << 20
+_CHUNK_OVERHEAD_BYTES = 48
 
 
 @dataclass
@@ -133,47 +134,42 @@ class Reader:
         self.whole_bytes = self._chunks.whole_bytes
         self.damage: str | None = None
 
-    def batches(self, *, joined: bool = False, until_byte: int | None = None) -> Iterator[tuple[Stream, Events]]:
+    def batches(self, *, joined: bool = False, until_byte: float = inf) -> Iterator[tuple[Stream, Events]]:
         """A batch is one chunk or, if `joined`, megabytes of them: a chunk is often too small to repay numpy."""
-        waiting: dict[int, bytearray] = {}
+        chunks, event_bytes = self._chunks, EVENT.itemsize
+        waiting: dict[int, list[bytes]] = {}
         waiting_bytes = 0
-
-        def release(*keys: int) -> Iterator[tuple[Stream, Events]]:
-            nonlocal waiting_bytes
-            for key in keys:
-                if (payloads := waiting.pop(key, None)) is not None:
-                    waiting_bytes -= len(payloads)
-                    yield self.streams[key], np.frombuffer(payloads, EVENT)
-
-        for kind, key, payload in self._chunks:
-            if until_byte is not None and self.whole_bytes >= until_byte:
+        for kind, key, payload in chunks.plain():
+            if self.whole_bytes >= until_byte:
                 break
             try:
                 if kind == EVENTS:
-                    self.streams[key].events += _count_events(payload)
+                    if len(payload) % event_bytes or key not in self.streams:
+                        raise ValueError("not the events of a stream")
+                    waiting.setdefault(key, []).append(payload)
+                    waiting_bytes += len(payload) + _CHUNK_OVERHEAD_BYTES
                 elif kind == NOTE:
-                    note = json.loads(bytes(payload))
+                    note = json.loads(payload)
                     if note["kind"] in ("start", "hooks"):  # these change what the waiting events mean
-                        yield from release(key)
+                        yield from self._release(waiting)
+                        waiting_bytes = 0
                     self._apply(key, note, len(payload))
             except MALFORMED:
                 self.damage = f"the chunk at byte {self.whole_bytes} is malformed"
                 break
-            self.whole_bytes = self._chunks.whole_bytes
-            if kind == EVENTS and not joined:
-                yield self.streams[key], np.frombuffer(payload, EVENT)
-            elif kind == EVENTS:
-                if key not in waiting:
-                    waiting[key] = bytearray()
-                waiting[key] += payload
-                waiting_bytes += len(payload)
-                if len(waiting[key]) >= _BATCH_BYTES:
-                    yield from release(key)
-                elif waiting_bytes >= _MAX_WAITING_BYTES:
-                    yield from release(*waiting)
+            self.whole_bytes = chunks.whole_bytes
+            if not joined or waiting_bytes >= _BATCH_BYTES:
+                yield from self._release(waiting)
+                waiting_bytes = 0
         else:
-            self.damage = self._chunks.damage
-        yield from release(*waiting)
+            self.damage = chunks.damage
+        yield from self._release(waiting)
+
+    def _release(self, waiting: dict[int, list[bytes]]) -> Iterator[tuple[Stream, Events]]:
+        for key in list(waiting):
+            events = np.frombuffer(b"".join(waiting.pop(key)), EVENT)
+            self.streams[key].events += len(events)
+            yield self.streams[key], events
 
     def _apply(self, key: int, note: Json, size: int) -> None:
         if note["kind"] == "start":
@@ -181,13 +177,6 @@ class Reader:
             self.streams[key].position = self.whole_bytes
         else:
             self.streams[key].apply(note, size)
-
-
-def _count_events(payload: bytes | memoryview) -> int:
-    count, rest = divmod(len(payload), EVENT.itemsize)
-    if rest:
-        raise ValueError("part of an event")
-    return count
 
 
 def _number(value: int, limit: int = MAX_NS) -> int:

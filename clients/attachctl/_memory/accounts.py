@@ -56,7 +56,8 @@ class MemoryAccounts:
         """Replays what can no longer be overtaken. Call it after adding all the hooks of a batch."""
         before_ns = (self._latest_ns if now_ns is None else now_ns) - _REORDER_NS
         if changes := self._host_queue.take(before_ns):
-            self._book(changes, list(self._ranges.apply(changes)))
+            for some, booked in self._ranges.apply(changes):
+                self._book(some, [booked])
         if changes := self._device_queue.take(before_ns):
             by_address, bookings = changes.step <= Step.GIVE, []
             for blocks, mask in ((self._allocations, by_address), (self._handles, ~by_address)):

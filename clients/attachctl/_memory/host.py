@@ -9,6 +9,7 @@ from attachctl._memory.changes import Bookings, Changes, Step
 from attachctl._reading.grouping import Numbers, in_order_of, numbered
 
 _MAX_PIECES = 1 << 19
+_WINDOW = 8192  # changes at a time: more would cut each other into more pieces
 
 
 class HostRanges:
@@ -20,7 +21,14 @@ class HostRanges:
     def __init__(self) -> None:
         self._live = np.zeros((3, 0), np.int64)  # start, end and site; sorted
 
-    def apply(self, changes: Changes, first: int = 0) -> Iterator[Bookings]:
+    def apply(self, changes: Changes) -> Iterator[tuple[Changes, Bookings]]:
+        first = 0
+        while first < len(changes.time):
+            last = first + max(_WINDOW, self._live.shape[1])
+            yield from self._apply(changes.at(slice(first, last)))
+            first = last
+
+    def _apply(self, changes: Changes) -> Iterator[tuple[Changes, Bookings]]:
         touched = self._touched(changes)
         old_starts, old_ends, old_sites = self._live[:, touched]
         # The live ranges go first, as if they had just been mapped.
@@ -28,8 +36,8 @@ class HostRanges:
         edges, places = _ranked(np.concatenate([old_starts, changes.address, old_ends, changes.address + changes.size]))
         lengths = places[total:] - places[:total]
         if lengths.sum() > _MAX_PIECES + 2 * old and (half := len(changes.time) // 2):
-            yield from self.apply(changes.at(slice(half)), first)
-            yield from self.apply(changes.at(slice(half, None)), first + half)
+            yield from self._apply(changes.at(slice(half)))
+            yield from self._apply(changes.at(slice(half, None)))
             return
         covering = np.repeat(np.arange(total), lengths)
         pieces = np.arange(len(covering)) + (places[:total] - (lengths.cumsum() - lengths))[covering]
@@ -43,9 +51,9 @@ class HostRanges:
 
         losing, gaining = np.flatnonzero(was_live | ~takes), np.flatnonzero(takes & (covering >= old))
         owners = np.concatenate([losing - was_live[losing], gaining])
-        causes = covering[np.concatenate([losing, gaining])] + (first - old)
+        causes = covering[np.concatenate([losing, gaining])] - old
         amounts = np.concatenate([-sizes[losing], sizes[gaining]])
-        yield Bookings(causes, np.full(len(causes), changes.account[0]), sites[owners], amounts)
+        yield changes, Bookings(causes, np.full(len(causes), changes.account[0]), sites[owners], amounts)
 
         left = np.flatnonzero(is_last & takes)
         self._replace(touched, np.stack([edges[pieces[left]], edges[pieces[left] + 1], sites[left]]))

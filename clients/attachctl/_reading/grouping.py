@@ -9,7 +9,7 @@ from attachd.recording.events import EVENT, Events
 
 Numbers = NDArray[np.int64]
 
-_HASH_BITS = 14
+_HASH_BITS = 15
 _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -39,10 +39,15 @@ def numbered(keys: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
     """The distinct 64-bit keys, in no order, and each key's position among them. Hashes, since sorting is slow."""
     if len(keys) < 1000:
         return np.unique(keys, return_inverse=True)
-    slots = (keys.view(np.uint64) * _GOLDEN_RATIO >> np.uint64(64 - _HASH_BITS)).view(np.intp)
+    hashes = keys.view(np.uint64) * _GOLDEN_RATIO
+    hashes ^= hashes >> np.uint64(32)  # or keys at some strides, such as that of pages, would crowd together
+    hashes *= _GOLDEN_RATIO
+    slots = (hashes >> np.uint64(64 - _HASH_BITS)).view(np.intp)
     table, used = np.empty(1 << _HASH_BITS, keys.dtype), np.zeros(1 << _HASH_BITS, bool)
     table[slots], used[slots] = keys, True
-    distinct, positions = table[used], (used.cumsum() - 1)[slots]
+    occupied, numbers = np.flatnonzero(used), np.empty(1 << _HASH_BITS, np.intp)
+    numbers[occupied] = np.arange(len(occupied))
+    distinct, positions = table[occupied], numbers[slots]
     displaced = np.flatnonzero(table[slots] != keys)
     others, among_others = np.unique(keys[displaced], return_inverse=True)
     positions[displaced] = len(distinct) + among_others

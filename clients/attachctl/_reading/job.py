@@ -9,7 +9,10 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from math import inf
 from typing import BinaryIO, NamedTuple, Self
+
+import numpy as np
 
 from attachctl._files import unreadable
 from attachctl._reading.clocks import align
@@ -24,7 +27,7 @@ from attachd.recording.reader import MAX_NS, Reader, Stream
 Calls = list[tuple[HookDescription, Events]]
 OnRead = Callable[[int], None]  # is told how many more bytes have been read
 
-_BUFFER_BYTES = 256 << 10
+_BUFFER_BYTES = 32 << 10
 _WITNESSES_A_HOST = 2
 _MAX_COLLECTIVES = 6_000_000
 
@@ -149,7 +152,8 @@ class Job:
         if reader.damage or not reader.streams:
             self.damage.append(f"{name}: {reader.damage or 'the file holds no process'}")
 
-    def _read(self, reader: Reader, until_byte: int | None = None) -> Iterator[tuple[Stream, Events]]:
+    def _read(self, reader: Reader, until_byte: float = inf) -> Iterator[tuple[Stream, Events]]:
+        _keep_freed_memory()
         told = 0
         for batch in reader.batches(joined=True, until_byte=until_byte):
             self._on_read(reader.whole_bytes - told)
@@ -204,6 +208,14 @@ def opened(files: Iterable[str]) -> Iterator[tuple[str, BinaryIO]]:
         with _reading(name):
             file = open(name, "rb", buffering=_BUFFER_BYTES)  # noqa: SIM115
         yield name, file
+
+
+def _keep_freed_memory() -> None:
+    """Or each batch's arrays are mapped and faulted in anew, which takes a quarter of the time.
+
+    glibc raises its thresholds for mapping and trimming to the largest block freed so far, up to 32 MiB.
+    """
+    np.empty(31 << 20, np.uint8)
 
 
 @contextmanager
