@@ -135,7 +135,10 @@ class Reader:
         self.damage: str | None = None
 
     def batches(self, *, joined: bool = False, until_byte: float = inf) -> Iterator[tuple[Stream, Events]]:
-        """A batch is one chunk or, if `joined`, megabytes of them: a chunk is often too small to repay numpy."""
+        """A batch is one chunk or, if `joined`, megabytes of them: a chunk is often too small to repay numpy.
+
+        If `joined`, a stream that has an end gets a last batch after it, which may be empty.
+        """
         chunks, event_bytes = self._chunks, EVENT.itemsize
         waiting: dict[int, list[bytes]] = {}
         waiting_bytes = 0
@@ -154,6 +157,8 @@ class Reader:
                         yield from self._release(waiting)
                         waiting_bytes = 0
                     self._apply(key, note, len(payload))
+                    if joined and note["kind"] == "end":
+                        waiting.setdefault(key, [])
             except MALFORMED:
                 self.damage = f"the chunk at byte {self.whole_bytes} is malformed"
                 break

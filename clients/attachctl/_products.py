@@ -37,6 +37,8 @@ class Product(Output):
             if self._partial:
                 os.replace(self._partial, self._final)
                 self._partial = None
+        except BrokenPipeError:
+            raise SystemExit(0) from None  # as after `| head`
         except OSError as error:
             raise CannotWrite(f"cannot write {self.path}: {error.strerror or error}; choose another file") from None
 

@@ -18,7 +18,7 @@ def summarise(job: Job, batches: Iterable[Batch]) -> Report:
             sections[process] = [kind(job.since_of(process)) for kind in SECTIONS]
         return sections[process]
 
-    for process, calls, earlier in batches:
+    for process, calls, earlier, is_last in batches:
         its = sections_of(process)
         for hook, events in earlier:
             for section in its:
@@ -27,7 +27,7 @@ def summarise(job: Job, batches: Iterable[Batch]) -> Report:
             for section in its:
                 section.add(hook, events)
         for section in its:
-            section.settle()
+            section.settle(is_last)
 
     rows: dict[str, list[object]] = {kind.key: [] for kind in SECTIONS}
     processes, damage = [describe(job, process) for process in job.processes], list(job.damage)

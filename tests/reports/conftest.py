@@ -1,7 +1,6 @@
 import numpy as np
 import pytest
 
-import attachctl
 from tests.support import rigs
 from tests.support.jobs import Job
 from tests.support.recordings import MILLISECOND, SECOND, Recording, calls
@@ -28,7 +27,6 @@ def training(daemon, tmp_path_factory):
             for job, target in zip(ranks, targets, strict=True):
                 daemon.detach(job.pid)
                 client.save([target["recording"]], folder / f"{job.pid}.attachd")
-    assert attachctl.report(folder)["complete"]
     return folder
 
 

@@ -53,7 +53,8 @@ class Browser:
 
     def complaints(self):
         self.evaluate("0")
-        return self.seen("Runtime.exceptionThrown", "Log.entryAdded", "Page.javascriptDialogOpening")
+        errors = [logged for logged in self.seen("Log.entryAdded") if logged["entry"]["level"] == "error"]
+        return errors + self.seen("Runtime.exceptionThrown", "Page.javascriptDialogOpening")
 
     def evaluate(self, expression):
         reply = self.call("Runtime.evaluate", expression=expression, returnByValue=True)

@@ -35,7 +35,8 @@ class TraceProcessor:
         self._call("TPM_RESET_TRACE_PROCESSOR")
         assert not self._call("TPM_APPEND_TRACE_DATA", append_trace_data=path.read_bytes()).append_result.error
         assert not self._call("TPM_FINALIZE_TRACE_DATA").finalize_data_result.error
-        assert self.query("SELECT name, value FROM stats WHERE severity IN ('error', 'data_loss') AND value") == []
+        faults = self.query("SELECT name, value FROM stats WHERE severity IN ('error', 'data_loss') AND value")
+        assert not faults, faults
 
     def query(self, sql):
         from perfetto.common.query_result_iterator import QueryResultIterator

@@ -2,7 +2,7 @@
 
 import argparse
 
-from attachctl._commands import Outcome
+from attachctl._commands import Outcome, UsageError
 from attachctl._events import damage_message
 from attachctl._files import expand
 from attachctl._products import Product, ReadingProgress
@@ -35,6 +35,8 @@ def _write_page(files: list[str], selection: Selection, path: str) -> Report:
     from attachctl._page import write_page  # late, as these import numpy
     from attachctl._reading.job import Job
 
+    if path == "-":
+        raise UsageError("standard output takes the tables; give --html a file")
     with Product(path) as product, ReadingProgress(files, 2) as progress:
         job = Job.surveyed(files, selection, progress.advance)
         if not job.processes:

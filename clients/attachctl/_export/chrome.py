@@ -53,10 +53,11 @@ def _slices(tracks: Tracks, process: Process, hook: HookDescription, events: Eve
         _microseconds("ts", events.start_ns),
         _microseconds("dur", events.duration_ns),
     ]
+    bindings = [""] * len(events)
     if (flows := tracks.flows(process, events)) is not None:
         end = "flow_in" if events.on_device else "flow_out"
-        members.append((f'"bind_id":"%#x","{end}":%s', flows.tolist(), np.where(flows, "true", "false").tolist()))
-    members.append(('"args":{"status":"%s"', events.status.tolist()))
+        bindings = [f'"bind_id":"{flow:#x}","{end}":true,' if flow else "" for flow in flows.tolist()]
+    members.append(('%s"args":{"status":"%s"', bindings, events.status.tolist()))
     if not events.on_device:
         members.append(('"result":%d', events.result.tolist()))
         if events.kernel is not None:

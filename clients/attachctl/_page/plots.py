@@ -15,6 +15,7 @@ from attachctl._reading.grouping import Numbers
 from attachctl._reading.job import Batch, Job, Process
 from attachd.protocol.framing import Json
 from attachd.protocol.text import printable
+from attachd.recording.reader import MAX_NS
 
 MAX_PROCESSES = 512
 _MAX_ROWS_A_PROCESS = 16
@@ -57,7 +58,7 @@ class Plots:
         self._levels: dict[tuple[Process, str], _Level] = {}
         self._kinds: set[str] = set()
         self._start, end = job.window
-        self._span = max(end - self._start, 1)
+        self._span = min(max(end - self._start, 1), MAX_NS)
         functions = sum(len(process.counts) for process in self._rows)
         self._bins = min(max(_MAX_CELLS // max(functions, 1), _MIN_BINS), _MAX_BINS)
         self._level_bins = min(_MAX_LEVELS // len(self._rows), 2000)

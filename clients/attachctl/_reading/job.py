@@ -65,6 +65,7 @@ class Batch(NamedTuple):
     process: Process
     calls: Calls
     earlier: Calls  # from before the selected time, for whoever needs to know the state at its start
+    is_last: bool  # of its process; one whose recording has no end has no such batch
 
 
 class Job:
@@ -142,7 +143,7 @@ class Job:
                 else:
                     process.unreadable += len(alike)
             if self.selection.has_rank(stream.rank):
-                yield Batch(process, calls, [])
+                yield Batch(process, calls, [], stream.ended_ns is not None)
         for key, stream in reader.streams.items():
             # Two files may be copies of one recording, taken at different times.
             known = self._found.get(key)
@@ -187,7 +188,7 @@ class Job:
             ]
             for mask in (~early, early)
         )
-        return Batch(process, calls, earlier)
+        return Batch(process, calls, earlier, stream.ended_ns is not None)
 
     def _check_selection(self, everyone: list[Process]) -> None:
         if not self.processes:

@@ -22,7 +22,7 @@ def watching_memory(job: Job, batches: Iterable[Batch], on_levels: OnLevels) -> 
     for batch in batches:
         for hook, events in batch.earlier + batch.calls:
             accounts[batch.process].add(hook, events)
-        accounts[batch.process].settle()
+        accounts[batch.process].settle(float("inf") if batch.is_last else None)
         yield batch
     for each in accounts.values():
         each.settle(float("inf"))

@@ -18,8 +18,8 @@ class MemoryGrowth(Section):
 
     add_earlier = add
 
-    def settle(self) -> None:
-        self.accounts.settle()
+    def settle(self, is_last: bool) -> None:
+        self.accounts.settle(float("inf") if is_last else None)
 
     def rows(self, scope: Scope) -> list[Memory]:
         return [row for row in self.accounts.describe(scope.stream) if scope.selection.has_probe(row["probe"])]

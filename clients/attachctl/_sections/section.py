@@ -41,8 +41,8 @@ class Section:
     def add_earlier(self, hook: HookDescription, events: Events) -> None:
         """The same for events from before the selected time."""
 
-    def settle(self) -> None:
-        """Every hook of a batch has been added."""
+    def settle(self, is_last: bool) -> None:
+        """Every hook of a batch has been added. After the last, let go of what only more events would need."""
 
     def rows(self, scope: Scope) -> Iterable[Mapping[str, object]]:
         """Called once, at the end. If a note of the wrong shape makes it raise, the file is reported as damaged."""
