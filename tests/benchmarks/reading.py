@@ -18,7 +18,7 @@ from attachctl._reading.grouping import pick
 from tests.support.daemons import ATTACHCTL
 from tests.support.recordings import HOOKS, SECOND, Recording, calls, joined
 
-PROCESSES, BLOCK, RUNS = 8, 125_000, 3
+PROCESSES, BLOCK = 8, 125_000
 DRAIN_NS = SECOND // 50
 KERNELS = 400
 COPIES = ("cuMemcpyHtoDAsync_v2", "cuMemcpyDtoHAsync_v2", "cuMemcpyDtoDAsync_v2", "cuMemcpyAsync")
@@ -159,18 +159,19 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mixes", nargs="*", default=list(MIXES), metavar="MIX", help=", ".join(MIXES))
     parser.add_argument("--millions", type=float, default=10, help="of events; each takes 80 MB of $TMPDIR")
+    parser.add_argument("--runs", type=int, default=3, help="of which the best counts")
     parser.add_argument("--products", action="store_true", help="also time the page and the exports")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
         path, product = Path(folder, "job.attachd"), Path(folder, "product")
         with Recording(path) as empty:
             empty.start(1, hooks=[HOOKS["mmap"]])
-        start_up = min(run("report", path)[0] for _ in range(RUNS))
-        print(f"CPU time, the best of {RUNS}. Start-up takes {start_up:.2f} s, and is left out.\n")
+        start_up = min(run("report", path)[0] for _ in range(arguments.runs))
+        print(f"CPU time, the best of {arguments.runs}. Start-up takes {start_up:.2f} s, and is left out.\n")
         print("| Mix | Events a chunk | Events | SHA-256 | `report` | Ratio | Peak memory |\n" + "|---" * 7 + "|")
         for mix in arguments.mixes:
             count = write(path, mix, arguments.millions * 1e6)
-            hashes, reports = zip(*((hash_seconds(path), run("report", path)) for _ in range(RUNS)), strict=True)
+            hashes, reports = zip(*((hash_seconds(path), run("report", path)) for _ in range(arguments.runs)), strict=True)
             assert sum(call["count"] for call in reports[0][2]["calls"]) == count
             seconds, peak = min(each[0] for each in reports) - start_up, max(each[1] for each in reports)
             print(
