@@ -20,7 +20,7 @@ MAX_NS = 2**62 - 1
 _MAX_NOTE_KINDS = 64
 _MAX_NOTE_BYTES = 4 << 20  # of one kind, in one stream
 _MAX_THREAD_NAMES = 100_000
-_BATCH_BYTES = 10 << 20
+_BATCH_BYTES = 6 << 20  # with its copies, fits a processor's last cache
 _CHUNK_OVERHEAD_BYTES = 48
 
 

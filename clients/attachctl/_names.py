@@ -2,7 +2,7 @@
 
 import ctypes
 from contextlib import suppress
-from functools import cache
+from functools import cache, lru_cache
 
 _NCCL_RESULTS = (
     *("ncclSuccess", "ncclUnhandledCudaError", "ncclSystemError", "ncclInternalError", "ncclInvalidArgument"),
@@ -15,6 +15,7 @@ def _runtime() -> ctypes.CDLL:
     return ctypes.CDLL("libstdc++.so.6")  # numpy has loaded it already
 
 
+@lru_cache(maxsize=4096)  # the ranks of a job have the same kernels
 def demangled(symbol: str) -> str:
     """The symbol as it is, if it is not C++ or the C++ runtime gives up on it."""
     if symbol.startswith("_Z") and symbol.isascii():

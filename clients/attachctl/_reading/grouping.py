@@ -1,5 +1,6 @@
 """Grouping arrays by a key, without a Python step for each element."""
 
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -16,13 +17,11 @@ _GOLDEN_RATIO = np.uint64(0x9E3779B97F4A7C15)
 def by_hook(events: Events) -> list[tuple[int, Events]]:
     """Each hook's events, contiguous and in their old order."""
     hooks = np.ascontiguousarray(events["hook"])
-    counts = np.bincount(hooks)
-    present = np.flatnonzero(counts)
-    if len(present) == 1:
-        return [(int(present[0]), events)]
-    order, ends = hooks.argsort(kind="stable"), counts[present].cumsum().tolist()
-    starts = [0, *ends]
-    return [(hook, pick(events, order[starts[n] : ends[n]])) for n, hook in enumerate(present.tolist())]
+    if (hooks != hooks[:1]).any():
+        order = hooks.argsort(kind="stable")
+        hooks, events = hooks[order], pick(events, order)
+    edges = [0, *(np.flatnonzero(hooks[1:] != hooks[:-1]) + 1).tolist(), len(hooks)]
+    return [(int(hooks[first]), events[first:last]) for first, last in pairwise(edges) if first < last]
 
 
 def pick(events: Events, positions: NDArray[np.intp]) -> Events:
@@ -36,7 +35,9 @@ def where(events: Events, mask: NDArray[np.bool_]) -> Events:
 
 
 def numbered(keys: NDArray[Any]) -> tuple[NDArray[Any], NDArray[np.intp]]:
-    """The distinct 64-bit keys, in no order, and each key's position among them. Hashes, since sorting is slow."""
+    """The distinct 64-bit keys, in no order, and each key's position among them. Hashes, as argsort is slow."""
+    if (keys == keys[:1]).all():
+        return keys[:1], np.zeros(len(keys), np.intp)
     if len(keys) < 1000:
         return np.unique(keys, return_inverse=True)
     hashes = keys.view(np.uint64) * _GOLDEN_RATIO
@@ -61,8 +62,8 @@ def summed(positions: NDArray[np.intp], amounts: NDArray[Any], length: int) -> N
 
 
 def counts_of(keys: NDArray[Any]) -> dict[int, int]:
-    distinct, positions = numbered(keys)
-    return dict(zip(distinct.tolist(), np.bincount(positions).tolist(), strict=True))
+    distinct, counts = np.unique(keys, return_counts=True)
+    return dict(zip(distinct.tolist(), counts.tolist(), strict=True))
 
 
 def sums_of(keys: NDArray[Any], amounts: NDArray[Any]) -> dict[int, int]:
