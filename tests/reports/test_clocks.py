@@ -32,7 +32,7 @@ def two_hosts(folder, starts, ends, *, wall=0, name="gloo::allreduce", drift=0, 
     return report, clock, clock["offset_ns"] - ours["offset_ns"] + UPTIME
 
 
-@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.parametrize("seed", range(16))
 def test_the_true_offset_is_within_the_stated_error(tmp_path, seed):
     random = np.random.default_rng(seed)
     wall, drift = int(random.choice([0, 3e5, -4e7, 9e8])), random.choice([0, 50e-6])

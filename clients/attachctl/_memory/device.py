@@ -61,7 +61,7 @@ class _Block:
 class Handles:
     """Memory from cuMemCreate lives on until its handle is released and its last mapping has gone.
 
-    These calls take a driver tens of microseconds, so there are few enough to replay one by one.
+    Each step depends on a count of references, so these are replayed one by one.
     """
 
     def __init__(self) -> None:
