@@ -171,7 +171,9 @@ def main():
         print("| Mix | Events a chunk | Events | SHA-256 | `report` | Ratio | Peak memory |\n" + "|---" * 7 + "|")
         for mix in arguments.mixes:
             count = write(path, mix, arguments.millions * 1e6)
-            hashes, reports = zip(*((hash_seconds(path), run("report", path)) for _ in range(arguments.runs)), strict=True)
+            hashes, reports = zip(
+                *((hash_seconds(path), run("report", path)) for _ in range(arguments.runs)), strict=True
+            )
             assert sum(call["count"] for call in reports[0][2]["calls"]) == count
             seconds, peak = min(each[0] for each in reports) - start_up, max(each[1] for each in reports)
             print(
