@@ -7,7 +7,7 @@ TORCH := torch==2.13.0
 NATIVE := attachd/interposer/interposer.so
 NATIVE_SOURCES := hatch_build.py $(wildcard attachd/*/*.[chS] clients/attachctl/_demo/*.c)
 
-.PHONY: demo test test-rigs test-gpu gauntlet bench fuzz soak install uninstall lint wheel clean
+.PHONY: demo test test-rigs test-gpu gauntlet bench bench-reading fuzz soak install uninstall lint wheel clean
 
 demo: $(VENV)/installed $(NATIVE)
 	$(BIN)/attachctl demo
@@ -29,6 +29,9 @@ gauntlet: test-rigs $(NATIVE) .rigs/fetched
 
 bench: test-rigs $(NATIVE) .rigs/fetched
 	$(BIN)/python -m tests.benchmarks.cost
+
+bench-reading: $(VENV)/installed
+	$(BIN)/python -m tests.benchmarks.reading $(READING)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

@@ -140,7 +140,7 @@ time_t time(time_t *unused)
 #ifdef WRAPS_MALLOC
 static void *(*next_malloc)(size_t);
 
-__attribute__((constructor)) static void find_malloc(void)
+__attribute__((constructor(101))) static void find_malloc(void)
 {
     next_malloc = (void *(*)(size_t))dlsym(RTLD_NEXT, "malloc");
 }
@@ -148,7 +148,7 @@ __attribute__((constructor)) static void find_malloc(void)
 static void (*next_free)(void *);
 static _Thread_local volatile long freed[300]; /* the loader allocates this at its first use, and frees the last guest's */
 
-__attribute__((constructor)) static void find_free(void)
+__attribute__((constructor(101))) static void find_free(void)
 {
     next_free = (void (*)(void *))dlsym(RTLD_NEXT, "free");
 }
