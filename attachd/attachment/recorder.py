@@ -1,6 +1,5 @@
 """Moves events from the rings into one recording. Its methods block, so they run off trio's thread."""
 
-import json
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,7 +17,6 @@ from attachd.process.maps import Maps
 from attachd.process.threads import ThreadFacts
 from attachd.protocol.errors import CannotWrite
 from attachd.protocol.framing import Json
-from attachd.recording.chunks import NOTE, ChunkReader
 from attachd.recording.events import Events, HookDescription
 from attachd.recording.reader import Reader
 from attachd.recording.source import Source
@@ -84,7 +82,7 @@ class Recorder:
             stream.dropped,
             from_rings + stream.name_pieces,
         )
-        recorder._lost_before = recorder._lost_elsewhere = _dropped_outside_rings(path) if stream.dropped else 0
+        recorder._lost_before = recorder._lost_elsewhere = stream.dropped_outside_rings
         recorder._enricher.hooks = stream.hooks
         recorder.last_heard_ns = max(stream.started_ns, time.monotonic_ns() - (time.time_ns() - last_written_ns))
         return recorder
@@ -228,12 +226,6 @@ class Recorder:
 
 def describe_threads(threads: list[ThreadFacts]) -> Json:
     return {"threads": [{"thread": each.own_tid, "host_thread": each.tid, "name": each.name} for each in threads]}
-
-
-def _dropped_outside_rings(path: Path) -> int:
-    with path.open("rb") as file:
-        notes = (json.loads(bytes(chunk.payload)) for chunk in ChunkReader(file, str(path)) if chunk.kind == NOTE)
-        return max(int(note.get("outside_rings", 0)) for note in notes)
 
 
 def _stream_of(path: Path) -> int:

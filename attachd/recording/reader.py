@@ -37,6 +37,7 @@ class Stream:
     reason: str | None = None
     events: int = 0
     dropped: int = 0
+    dropped_outside_rings: int = 0
     hooks: dict[int, HookDescription] = field(default_factory=dict)
     names: dict[int, str] = field(default_factory=dict)
     name_pieces: int = 0
@@ -54,6 +55,7 @@ class Stream:
     world_size: int | None = None
     job: str | None = None
     threads: dict[int, str] = field(default_factory=dict)
+    main_thread: int | None = None  # as its events number it
     position: int = 0  # of the start note in its file
     # The latest notes of each kind that `apply` does not know, and how many older ones made way for them.
     notes: dict[str, deque[Json]] = field(default_factory=dict)
@@ -99,12 +101,14 @@ class Stream:
                 used = [device["used_bytes"] for device in note["devices"]]
                 self.device_baseline = None if None in used else sum(map(int, used))
             case "dropped":
-                self.dropped = int(note["total"])
+                self.dropped, self.dropped_outside_rings = int(note["total"]), int(note.get("outside_rings", 0))
             case "end":
                 self.ended_ns = _number(note["monotonic_ns"])
                 self.complete = note["complete"] is True
                 self.reason = str(note["reason"])
             case "threads":
+                mains = (int(entry["thread"]) for entry in note["threads"] if entry.get("host_thread") == self.pid)
+                self.main_thread = next(mains, self.main_thread)
                 if len(self.threads) < _MAX_THREAD_NAMES:
                     self.threads |= {int(entry["thread"]): str(entry["name"]) for entry in note["threads"]}
             case str(kind) if kind in self.notes or len(self.notes) < _MAX_NOTE_KINDS:

@@ -2,6 +2,8 @@
 
 from typing import Literal, TypedDict
 
+from attachctl._pass_report import PassResult
+
 
 class Who(TypedDict):
     pid: int
@@ -96,11 +98,47 @@ class Clock(TypedDict):
     matched_ns: int
 
 
+class File(Who):
+    name: str
+    reads: int
+    bytes: int
+    read_ns: int
+    longest_read_ns: int
+    errors: int
+    opens: int
+    open_ns: int
+    major_faults: int
+    fault_ns: int
+
+
+class Waits(Who):
+    thread: int
+    name: str | None
+    state: Literal["holding", "idle", "running"]
+    waits: int
+    holding_ns: int
+    idle_ns: int
+    lock_ns: int
+    futex_ns: int
+    socket_ns: int
+    poll_ns: int
+    runnable_ns: int
+    longest_ns: int
+    cpu_ns: int
+
+
+class RewrittenKernel(Who, PassResult):
+    pass
+
+
 class Report(TypedDict):
     calls: list[Call]
     kernels: list[Kernel]
+    passes: list[RewrittenKernel]
     communicators: list[Communicator]
     memory: list[Memory]
+    files: list[File]
+    waits: list[Waits]
     in_flight: list[InFlight]
     gaps: list[Gap]
     processes: list[RecordedProcess]

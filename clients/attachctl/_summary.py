@@ -16,6 +16,8 @@ def summarise(job: Job, batches: Iterable[Batch]) -> Report:
     def sections_of(process: Process) -> list[Section]:
         if process not in sections:
             sections[process] = [kind(job.since_of(process)) for kind in SECTIONS]
+            for section in sections[process]:
+                section.begin(process.stream)
         return sections[process]
 
     for process, calls, earlier, is_last in batches:

@@ -43,6 +43,19 @@ def test_both_kinds_of_probe_share_one_recording_and_one_clock(daemon, reader):
     )
 
 
+def test_the_report_has_bytes_by_file_and_waits_by_thread(daemon, reader, folder):
+    job = reader()
+    daemon.attach(job.pid, probes=["dataload", "dist_sync"])
+    job.ask("thread 20000")
+    target = daemon.detach(job.pid)
+    report = daemon.report(target)
+    assert {row["name"]: (row["reads"], row["bytes"]) for row in report["files"]}[f"{folder}/early"] == (20000, 20000)
+    (main,) = (row for row in report["waits"] if row["thread"] == job.pid)
+    assert main["state"] == "holding" and main["holding_ns"] == main["futex_ns"] > 0
+    shown = daemon.run("report", daemon.path_of(target)).stdout
+    assert f"{folder}/early" in shown and "HOLDING UP" in shown
+
+
 def test_no_inject_gives_the_interposers_counts_while_a_debugger_holds_the_job(daemon, start, cleanup):
     job = start("cuda_launches.py", rigs.real_driver(DRIVERS[-1]))
     daemon.attach(job.pid, probes=["cuda"])

@@ -3,6 +3,7 @@
 import json
 import mmap
 import random
+import re
 import sys
 
 import pytest
@@ -62,6 +63,9 @@ def test_launches_go_to_the_new_module_and_back(daemon, job):
     assert sum(block["duration_ns"] for block in add["blocks"]) == sum(sm["total_ns"] for sm in add["sms"])
     assert "state (calls)" in found["stateful"]["refusal"] and "has no PTX" in found["stock"]["refusal"]
     assert pass_tables([add])[0].rows[0][1] == ("2", "24", "6", "add", "1 not (under graph capture)")
+    assert daemon.report(target)["passes"][0].items() >= add.items()
+    shown = daemon.run("report", daemon.path_of(target)).stdout
+    assert re.search(rf"{job.pid} +2 +24 +6 +add +1 not", shown) and "LONGEST" in shown
     # The probes see the job's own calls, and none of the rerouter's.
     calls = {name: call["count"] for name, call in daemon.calls(target).items() if call["probe"] == "cuda"}
     assert calls == {"cuLaunchKernel": 2, "cuLaunchKernelEx_ptsz": 1}

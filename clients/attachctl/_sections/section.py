@@ -35,6 +35,9 @@ class Section:
     def __init__(self, since_ns: int) -> None:
         """`since_ns` is where the selected time starts, on the process's clock."""
 
+    def begin(self, stream: Stream) -> None:
+        """Before any event."""
+
     def add(self, hook: HookDescription, events: Events) -> None:
         """Takes some events of one hook, at least one, in no order."""
 
