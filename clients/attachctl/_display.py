@@ -40,8 +40,34 @@ def size(count: int) -> str:
     return f"{count} B"
 
 
+def role_and_rank(target: Target) -> tuple[str | None, int | None]:
+    place = target.get("membership")  # an older daemon has no such key
+    return (place["role"], place["rank"]) if place else (None, None)
+
+
+def label(target: Target) -> str:
+    """As `launcher`, `rank 2` or `worker of rank 2`."""
+    role, rank = role_and_rank(target)
+    return (role or "") if rank is None else f"rank {rank}" if role == "rank" else f"{role} of rank {rank}"
+
+
+def by_rank(targets: Iterable[Target]) -> list[Target]:
+    """Processes without a rank, then each rank with its workers."""
+
+    def order(target: Target) -> tuple[int, bool]:
+        role, rank = role_and_rank(target)
+        return -1 if rank is None else rank, rank is not None and role != "rank"
+
+    return sorted(targets, key=order)
+
+
 def subject(target: Target) -> str:
-    return f"{target['pid']} ({target['name']})" if target["name"] else str(target["pid"])
+    about = ", ".join(filter(None, (target["name"], label(target))))
+    return f"{target['pid']} ({about})" if about else str(target["pid"])
+
+
+def _active_probes(target: Target) -> list[str]:
+    return [name for name, probe in target["probes"].items() if probe["active"]]
 
 
 def probe_lines(target: Target) -> list[str]:
@@ -67,10 +93,17 @@ def target_line(target: Target) -> str:
 
 
 def target_lines(targets: list[Target]) -> list[str]:
+    """A tree's members get a line each; `inspect` has their probes in full."""
     lines = []
-    for target in targets:
-        if not target["error"] or target["state"] == "draining":
-            lines += [target_line(target), *(probe_lines(target) if target["state"] == "attached" else [])]
+    for target in by_rank(targets):
+        if target["error"] and target["state"] != "draining":
+            continue
+        if target["state"] != "attached":
+            lines.append(target_line(target))
+        elif target.get("root") and len(targets) > 1:
+            lines.append(f"{target_line(target)}; probes: {', '.join(_active_probes(target)) or 'none yet'}")
+        else:
+            lines += [target_line(target), *probe_lines(target)]
     return lines
 
 
@@ -79,20 +112,21 @@ def listing_lines(listing: Listing) -> list[str]:
         (
             target["pid"],
             target["name"],
+            label(target) or "-",
             target["state"],
-            ",".join(name for name, probe in target["probes"].items() if probe["active"]) or "-",
+            ",".join(_active_probes(target)) or "-",
             f"{target['events'] or 0:,}",
             f"{target['dropped'] or 0:,}",
             target["recording"] or "-",
-            target["reason"] or "",
+            target["error"]["message"] if target["error"] else target["reason"] or "",
         )
-        for target in listing["targets"]
+        for target in by_rank(listing["targets"])
     ]
     recordings = [
         (each["id"], each["pid"], each["name"], each["started"], size(each["bytes"]), "yes" if each["ended"] else "no")
         for each in listing["recordings"]
     ]
-    headings = (">PID", "NAME", "STATE", "PROBES", ">EVENTS", ">DROPPED", "RECORDING", "NOTE")
+    headings = (">PID", "NAME", "ROLE", "STATE", "PROBES", ">EVENTS", ">DROPPED", "RECORDING", "NOTE")
     lines = table(headings, targets) if targets else ["Nothing is attached."]
     if recordings:
         lines += ["", *table(("RECORDING", ">PID", "NAME", "STARTED", ">SIZE", "ENDED"), recordings)]

@@ -1,50 +1,37 @@
 """The `attachctl` command."""
 
 import argparse
+import importlib
 import io
 import json
 import os
 import sys
 from typing import NoReturn
 
-from attachctl._commands import (
-    Outcome,
-    UsageError,
-    attach,
-    completion,
-    delete,
-    demo,
-    detach,
-    doctor,
-    export,
-    include_dir,
-    inspect,
-    listing,
-    ptx,
-    record,
-    report,
-    save,
-)
+from attachctl._commands import Outcome, UsageError
 from attachctl._display import complain, say
 from attachd import __version__
 from attachd.protocol import SYSTEM_SOCKET
 from attachd.protocol.errors import Error
 
+# Each with its module in _commands.
 COMMANDS = {
-    "record": record,
-    "attach": attach,
-    "detach": detach,
-    "inspect": inspect,
-    "list": listing,
-    "save": save,
-    "delete": delete,
-    "report": report,
-    "ptx": ptx,
-    "export": export,
-    "doctor": doctor,
-    "demo": demo,
-    "completion": completion,
-    "include-dir": include_dir,
+    "diagnose": "diagnose",
+    "top": "top",
+    "record": "record",
+    "attach": "attach",
+    "detach": "detach",
+    "inspect": "inspect",
+    "list": "listing",
+    "save": "save",
+    "delete": "delete",
+    "report": "report",
+    "export": "export",
+    "ptx": "ptx",
+    "doctor": "doctor",
+    "demo": "demo",
+    "include-dir": "include_dir",
+    "completion": "completion",
 }
 _USAGE_ERRORS = ("UsageError", "UnknownProbe", "InvalidRequest", "InvalidParameter")
 
@@ -54,7 +41,18 @@ class _Parser(argparse.ArgumentParser):
         raise UsageError(f"{message} (see `{self.prog} --help`)")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _chosen_command(words: list[str]) -> str | None:
+    """None where all commands are needed: for help, for completion, and to list them in an error."""
+    rest = iter(words)
+    for word in rest:
+        if word == "--socket":
+            next(rest, None)
+        elif word != "--json" and not word.startswith("--socket="):
+            return word if word in COMMANDS and word != "completion" else None
+    return None
+
+
+def _parser(only: str | None = None) -> argparse.ArgumentParser:
     # Before the command or after it; SUPPRESS keeps the one place from overwriting the other.
     common = _Parser(add_help=False, argument_default=argparse.SUPPRESS)
     common.add_argument("--json", action="store_true", help="print one JSON object, also on failure")
@@ -70,9 +68,12 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=f"attachctl {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for name, module in COMMANDS.items():
+    for name in [only] if only else COMMANDS:
+        module = importlib.import_module(f"attachctl._commands.{COMMANDS[name]}")
         about = module.__doc__
-        module.configure(commands.add_parser(name, help=about, description=about, parents=[common], allow_abbrev=False))
+        command = commands.add_parser(name, help=about, description=about, parents=[common], allow_abbrev=False)
+        command.set_defaults(run=module.run)
+        module.configure(command)
     return parser
 
 
@@ -99,9 +100,9 @@ def main() -> int:
 
 def _run() -> Outcome:
     try:
-        parser = _parser()
+        parser = _parser(_chosen_command(sys.argv[1:]))
         arguments = parser.parse_args(namespace=argparse.Namespace(socket=None, json=False, parser=parser))
-        outcome: Outcome = COMMANDS[arguments.command].run(arguments)
+        outcome: Outcome = arguments.run(arguments)
         return outcome
     except KeyboardInterrupt:
         return Outcome.failure(Error("interrupted; `attachctl list` shows what is attached", "Interrupted"), 1)

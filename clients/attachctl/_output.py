@@ -3,11 +3,11 @@
 import os
 import stat
 from collections.abc import Iterable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import BinaryIO, Self
 
 from attachd.protocol.errors import CannotWrite
-from attachd.recording.chunks import FILE_HEADER, ChunkReader
+from attachd.recording.chunks import FILE_HEADER, Chunk, ChunkReader
 
 
 class Output:
@@ -43,7 +43,7 @@ class Output:
             with suppress(OSError):
                 os.unlink(self._partial)
 
-    def write(self, recordings: Iterable[tuple[str, BinaryIO]]) -> None:
+    def write(self, recordings: Iterable[tuple[str, BinaryIO]], notes: Iterable[Chunk] = ()) -> None:
         """Joins recordings into one file. Of one that is still growing, it takes the whole chunks."""
         try:
             self._file.write(FILE_HEADER)
@@ -55,6 +55,8 @@ class Output:
                         self._file.write(chunk.payload)
                         if chunks.whole_bytes >= size:
                             break
+            for note in notes:
+                self._file.writelines((note.header(), note.payload))
             self._file.close()
             if self._partial:
                 os.replace(self._partial, self._final)
@@ -64,3 +66,17 @@ class Output:
                 f"cannot write {self.path}: {error.strerror}; the daemon keeps the recording, "
                 "so find its id with `attachctl list` and use `attachctl save`"
             ) from None
+
+
+def output_for(path: str | None) -> AbstractContextManager[Output | None]:
+    """For `-o`. A folder gets a file named after this host, so that all of a job's hosts can share it."""
+    if path is None:
+        return nullcontext()
+    if not path.endswith("/") and not os.path.isdir(path):
+        return Output(path)
+    try:
+        os.makedirs(path, exist_ok=True)
+    except OSError as error:
+        raise CannotWrite(f"cannot create the folder {path}: {error.strerror}; choose another") from None
+    host = os.environ.get("SLURMD_NODENAME") or os.uname().nodename
+    return Output(os.path.join(path, f"{host.replace('/', '_').lstrip('.') or 'host'}.attachd"))

@@ -4,7 +4,7 @@ import argparse
 
 from attachctl._client import Client
 from attachctl._commands import Outcome
-from attachctl._targets import add_targets
+from attachctl._targets import add_targets, targets_of
 from attachctl._what import add_what, attach_as_asked
 
 
@@ -14,5 +14,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
+    targets = targets_of(arguments)
     with Client(arguments.socket) as client:
-        return Outcome.of_targets(attach_as_asked(client, arguments.pids, arguments, until_closed=False))
+        attached = attach_as_asked(client, targets.pids, arguments, until_closed=False, tree=targets.tree)
+    return Outcome.of_targets(attached)

@@ -1,30 +1,28 @@
 """End the recording, and leave the job as it was."""
 
 import argparse
-from contextlib import nullcontext
 
 from attachctl._arguments import add_output
 from attachctl._client import Client
 from attachctl._commands import Outcome, UsageError, recordings_of
-from attachctl._output import Output
-from attachctl._targets import add_targets
+from attachctl._output import output_for
+from attachctl._targets import HOW_TO_SELECT, Targets, add_targets, selectors_in, targets_of
+from attachctl._types import Target
 from attachd.protocol.errors import Error, NoSuchRecording
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    add_targets(parser, required=False)
+    add_targets(parser)
     parser.add_argument("--all", action="store_true", help="every job that the daemon is attached to")
-    add_output(parser, "copy the recording here")
+    add_output(parser, "copy the recording to this file, or to FOLDER/HOST.attachd")
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
-    if bool(arguments.pids) == arguments.all:
-        raise UsageError("give either PIDs or --all")
-    with (
-        nullcontext() if arguments.output is None else Output(arguments.output) as output,
-        Client(arguments.socket) as client,
-    ):
-        targets = client.detach_all() if arguments.all else client.detach(arguments.pids)
+    if bool(arguments.pids or selectors_in(arguments)) == arguments.all:
+        raise UsageError(f"give either --all, or one of {HOW_TO_SELECT}")
+    chosen = None if arguments.all else targets_of(arguments)
+    with output_for(arguments.output) as output, Client(arguments.socket) as client:
+        targets = _detach(client, chosen) if chosen else client.detach_all()
         outcome = Outcome.of_targets(targets)
         try:
             if output and (recordings := recordings_of(targets)):
@@ -34,3 +32,11 @@ def run(arguments: argparse.Namespace) -> Outcome:
         except Error as error:
             return outcome.also_failing(error)
         return outcome if targets else outcome._replace(lines=lambda: ["Nothing is attached."])
+
+
+def _detach(client: Client, chosen: Targets) -> list[Target]:
+    if not chosen.selector:
+        return client.detach(chosen.pids, tree=chosen.tree)
+    # What matches now need not be what was attached, and a match that was not is no failure.
+    attached = [target["pid"] for target in chosen.members_among(client.list()["targets"]) if target["recording"]]
+    return client.detach(attached) if attached else []

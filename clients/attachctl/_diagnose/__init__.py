@@ -1,0 +1,1 @@
+"""From recordings to a verdict. docs/diagnose.md states the rules."""

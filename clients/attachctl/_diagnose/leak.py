@@ -1,0 +1,46 @@
+"""A leak: the least memory that a process holds rises through every part of the watch."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attachctl._diagnose.jobs import Job
+from attachctl._diagnose.process import PARTS, Observed
+from attachctl._diagnose.stacks import Frame
+from attachctl._diagnose.types import Finding
+from attachctl._display import size
+
+MIN_BYTES = 2 << 20
+MIN_BYTES_A_SECOND = 100 << 10
+MIN_SPAN_NS = 1_500_000_000
+_MIN_STEP = 1 / 3  # of the mean step: a cache that fills, or one large allocation, is no leak
+_KINDS = {"resident": "host memory", "host": "mapped host memory", "device": "GPU memory"}
+
+
+def find_leak(job: Job) -> Finding | None:
+    finding = Finding(verdict="leak", culprits=[], evidence=[])
+    span_ns = max(rank.span_ns for rank in job.ranks)
+    # A worker that is born for each epoch grows for much of its life, and then gives it all back.
+    lasting = [p for p in job.processes if p.span_ns >= max(0.9 * span_ns, MIN_SPAN_NS) and not p.exited]
+    for process in sorted(lasting, key=lambda process: process.rank or 0):
+        rates = {kind: rate for kind, lows in process.memory_floors.items() if (rate := _steady_rate(lows, process))}
+        if not rates:
+            continue
+        kind = max(rates, key=lambda kind: (kind not in ("resident", "host"), kind == "resident", rates[kind]))
+        site = process.memory_sites.get("host" if kind == "resident" and "host" in rates else kind)
+        finding["culprits"].append(process.accused(_line_of_its_own(job, process) or site))
+        finding["evidence"].append(
+            f"{str(process).capitalize()}'s {_KINDS.get(kind, f'{kind} memory')} grew steadily, by "
+            f"{size(int(rates[kind]))} a second{f', allocated by {site}' if site else ''}."
+        )
+    return finding if finding["culprits"] else None
+
+
+def _steady_rate(floors: NDArray[np.float64], process: Observed) -> float:
+    steps = np.diff(floors)
+    rate = float(steps.mean()) * PARTS / (process.span_ns / 1e9)
+    is_steady = steps.sum() >= MIN_BYTES and steps.min() >= _MIN_STEP * steps.mean()
+    return rate if is_steady and rate >= MIN_BYTES_A_SECOND else 0
+
+
+def _line_of_its_own(job: Job, process: Observed) -> Frame | None:
+    return None

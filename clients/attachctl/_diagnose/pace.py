@@ -1,0 +1,116 @@
+"""Who sets the job's pace. The rank that the others wait for is the one that waits least."""
+
+from statistics import fmean, median_high
+
+import numpy as np
+
+from attachctl._diagnose.jobs import Job
+from attachctl._diagnose.process import PARTS, Observed
+from attachctl._diagnose.stacks import Frame, fetches_data, hottest, waits_for_data
+from attachctl._diagnose.types import Finding
+from attachctl._diagnose.wording import names, place
+
+LATE_SHARE = 0.15
+DATA_SHARE = 0.25
+_MIN_SAMPLES = 50
+
+
+def find_slow_data(job: Job) -> Finding | None:
+    late = _late_ranks(job)
+    usual = min(rank.data_wait for rank in job.ranks)
+    starved = [
+        rank
+        for rank in job.ranks
+        if rank.profile.counts.total() >= _MIN_SAMPLES
+        and len(rank.profile.counts) > 1
+        and (rank.last_progress_ns or rank.profile.share(_in_a_named_loader))
+        and (rank.data_wait >= DATA_SHARE or (rank in late and rank.data_wait - usual >= late[rank] / 2))
+    ]
+    if not starved:
+        return None
+    finding = Finding(verdict="slow_data", culprits=[], evidence=[])
+    for rank in starved:
+        waits_at = hottest(rank.profile.lines(waits_for_data))
+        loads_at = _busiest_loader_line(job, rank)
+        finding["culprits"].append(rank.accused(loads_at or waits_at))
+        finding["evidence"].append(
+            f"{str(rank).capitalize()} waits for data {rank.data_wait:.0%} of the time"
+            + (f", at {place(waits_at)}." if waits_at else ".")
+        )
+        if loads_at:
+            finding["evidence"].append(f"Its loader's workers spend most of their time at {place(loads_at)}.")
+    if victims := [rank for rank in job.ranks if rank not in starved and rank.collective_wait >= LATE_SHARE]:
+        finding["evidence"].append(_held_up(victims))
+    return finding
+
+
+def find_straggler(job: Job) -> Finding | None:
+    late = _late_ranks(job)
+    if not late:
+        return None
+    peers = [rank for rank in job.ranks if rank not in late]
+    culprits = [rank for rank in late if not _doubt(rank, peers)]
+    finding = Finding(verdict="straggler" if culprits else "inconclusive", culprits=[], evidence=[_held_up(peers)])
+    for rank in culprits or late:
+        waits = f"{str(rank).capitalize()} waits only {rank.collective_wait:.0%}"
+        if not culprits:
+            finding["evidence"].append(f"{waits}, but {_doubt(rank, peers)}.")
+            continue
+        finding["evidence"].append(f"{waits}: it comes last.")
+        extra = _extra_time(rank, peers)
+        if line := hottest(extra):
+            finding["evidence"].append(f"It spends {extra[line]:.0%} more of its time than they do at {place(line)}.")
+        finding["culprits"].append(rank.accused(line or _arrives_late_at(peers)))
+    return finding
+
+
+def _in_a_named_loader(stack: tuple[Frame, ...]) -> bool:
+    return waits_for_data(stack) and any("/data/" in frame.file for frame in stack)
+
+
+def _late_ranks(job: Job) -> dict[Observed, float]:
+    """Each with how much less it waits than the median rank."""
+    ranks = [rank for rank in job.ranks if rank.last_collective_ns]
+    usual = median_high([rank.collective_wait for rank in ranks] or [0])
+    return {rank: usual - rank.collective_wait for rank in ranks if usual - rank.collective_wait >= LATE_SHARE}
+
+
+def _doubt(rank: Observed, peers: list[Observed]) -> str | None:
+    gaps = np.median([peer.waits for peer in peers], axis=0) - rank.waits
+    if rank.dropped > rank.events / 100:
+        return f"{rank.dropped:,} of its events were dropped; record fewer probes, with --probe"
+    if np.count_nonzero(gaps >= LATE_SHARE / 2) < PARTS - 1:
+        return "not throughout; watch for longer, with --for"
+    if _own_work(rank) - median_high(map(_own_work, peers)) < LATE_SHARE * 2 / 3:
+        starved = rank.cpu_shares()[1]
+        return f"it does no more work than they do: {starved:.0%} of the time it had no CPU. See what else runs there"
+    return None
+
+
+def _own_work(rank: Observed) -> float:
+    """The share of the time outside collectives, less the part of it that was spent waiting for a CPU."""
+    rest, (running, starved) = 1 - rank.collective_wait, rank.cpu_shares()
+    return rest - min(rest, running + starved) * starved / (running + starved or 1)
+
+
+def _held_up(victims: list[Observed]) -> str:
+    share = fmean(rank.collective_wait for rank in victims)
+    return f"{names(victims).capitalize()} wait{'s' * (len(victims) == 1)} in collectives {share:.0%} of the time."
+
+
+def _extra_time(rank: Observed, peers: list[Observed]) -> dict[Frame, float]:
+    theirs = [peer.profile.lines() for peer in peers if peer.profile.counts] or [{}]
+    return {line: share - fmean(each.get(line, 0) for each in theirs) for line, share in rank.profile.lines().items()}
+
+
+def _arrives_late_at(peers: list[Observed]) -> str | None:
+    """Without Python stacks: the call in which the others wait longest."""
+    return next((f"before {site}" for peer in peers for site, _ in peer.wait_sites.most_common(1)), None)
+
+
+def _busiest_loader_line(job: Job, rank: Observed) -> Frame | None:
+    samples: dict[Frame, float] = {}
+    for worker in job.children_of(rank):
+        for line, share in worker.profile.lines(fetches_data).items():
+            samples[line] = samples.get(line, 0) + share * worker.profile.counts.total()
+    return hottest(samples)

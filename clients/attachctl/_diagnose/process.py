@@ -1,0 +1,123 @@
+"""All that was seen of one process, on its own host's clock."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+import numpy as np
+from numpy.typing import NDArray
+
+from attachctl._diagnose.stacks import Frame, Profile, waits_for_data
+from attachctl._diagnose.types import Culprit, Subject
+from attachctl._names import demangled
+from attachd.protocol.framing import Json
+
+PARTS = 5  # a finding must hold in most parts of the watch, not only on average
+
+
+@dataclass(eq=False)
+class Observed:
+    pid: int
+    name: str
+    host: str
+    parent: int | None
+    role: str | None
+    rank: int | None
+    world_size: int | None
+    job: str | None
+    from_ns: int
+    to_ns: int = 0
+    exited: bool = False
+    probes: set[str] = field(default_factory=set)
+
+    # From the client's samples
+    profile: Profile = field(default_factory=Profile)
+    usage: NDArray[np.float64] = field(default_factory=lambda: np.zeros((0, 4)))
+    state: str = ""
+    sleeps_in: str = ""
+    locked: bool = False
+    libraries: Counter[str] = field(default_factory=Counter)
+    hottest: str | None = None
+    native_error: str | None = None
+
+    # From the recorded calls
+    events: int = 0
+    dropped: int = 0
+    collectives: int = 0
+    uses_nccl: bool = False
+    waits: NDArray[np.float64] = field(default_factory=lambda: np.zeros(PARTS))
+    active_parts: int = 0
+    last_collective_ns: int = 0
+    last_progress_ns: int = 0
+    in_flight: tuple[str, int] | None = None  # the wait that has lasted longest, and for how long
+    wait_sites: Counter[str] = field(default_factory=Counter)
+    memory_floors: dict[str, NDArray[np.float64]] = field(default_factory=dict)
+    memory_sites: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def from_start(cls, note: Json) -> "Observed":
+        process, place = note["process"], note["process"].get("membership") or {}
+        role, job = (None if place.get(key) is None else str(place[key]) for key in ("role", "job"))
+        numbers = (process.get("parent"), place.get("rank"), place.get("world_size"))
+        parent, rank, size = (None if number is None else int(number) for number in numbers)
+        about = int(process["pid"]), str(process["name"]), str(note["host"]["name"])
+        return cls(*about, parent, role, rank, size, job, int(note["clock"]["monotonic_ns"]))
+
+    def apply(self, note: Json) -> None:
+        match note["kind"]:
+            case "stacks":
+                self.profile.add(note)
+            case "usage":
+                self.usage = (
+                    np.array([list(map(int, row[:4])) for row in note["samples"]], np.uint64).reshape(-1, 4) * 1.0
+                )
+                self.state, self.sleeps_in = str(note.get("state", "")), str(note.get("sleeps_in", ""))
+                self.locked = note.get("locked") is True
+            case "native":
+                self.libraries = Counter({name: int(count) for name, count in note.get("libraries", {}).items()})
+                self.hottest = demangled_site(str(note["hottest"])) if note.get("hottest") else None
+                self.native_error = str(note["error"]) if "error" in note else None
+            case "end":
+                self.to_ns = int(note["monotonic_ns"])
+                self.exited = note["complete"] is not True
+
+    def __str__(self) -> str:
+        if self.rank is None:
+            return f"process {self.pid} ({self.name})"
+        return f"rank {self.rank}" if self.role == "rank" else f"rank {self.rank}'s process {self.pid}"
+
+    @property
+    def span_ns(self) -> int:
+        return max(self.to_ns - self.from_ns, 1)
+
+    @property
+    def collective_wait(self) -> float:
+        return float(self.waits.mean())
+
+    @property
+    def data_wait(self) -> float:
+        return self.profile.share(waits_for_data)
+
+    def cpu_shares(self, last_ns: float = np.inf) -> tuple[float, float]:
+        """Of its main thread's time, how much it ran, and how much it could have but had no CPU."""
+        rows = self.usage[self.usage[:, 0] >= self.to_ns - last_ns]
+        elapsed, _, running, starved = rows[-1] - rows[0] if len(rows) else np.zeros(4)
+        return (running / elapsed, starved / elapsed) if elapsed > 0 else (0, 0)
+
+    def subject(self, where: Frame | str | None) -> Subject:
+        text = f"{where.file}:{where.line}" if isinstance(where, Frame) else where
+        return Subject(pid=self.pid, host=self.host, rank=self.rank, role=self.role, where=text)
+
+    def accused(self, where: Frame | str | None) -> Culprit:
+        return {**self.subject(where), "function": where.function if isinstance(where, Frame) else None}
+
+
+def demangled_site(site: str) -> str:
+    symbol, plus, rest = site.partition("+0x")
+    return demangled(symbol) + plus + rest
+
+
+def floors(times: NDArray[np.float64], values: NDArray[np.float64], process: Observed) -> NDArray[np.float64] | None:
+    """The lowest value in each part of the watch, unless a part has none."""
+    parts = np.floor((times - process.from_ns) * PARTS / process.span_ns)
+    inside = [values[parts == part] for part in range(PARTS)]
+    return np.array([each.min() for each in inside]) if all(map(len, inside)) else None

@@ -1,0 +1,99 @@
+"""What sampled Python stacks say: which line of the job's own code, and what it waits for."""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from attachd.protocol.framing import Json
+
+
+class Frame(NamedTuple):
+    file: str
+    line: int
+    function: str
+
+
+Stack = tuple[Frame, ...]  # from the outermost in
+
+_LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python[0-9.]+t?/|^<frozen ")
+# Where a trainer asks for its next batch: PyTorch, TensorFlow, DALI, Ray, Hugging Face and Grain, or a plain queue.
+_LOADERS = re.compile(
+    r"/(torch/utils/data|torchdata|tensorflow/python/data|nvidia/dali|ray/data|grain|webdataset)/"
+    r"|-packages/datasets/|/python[0-9.]+t?/(queue|multiprocessing/queues)\.py$"
+)
+_HANDING_OVER = "/torch/multiprocessing/reductions.py"
+_LOADER_WORKER = "/torch/utils/data/_utils/worker.py"
+_FETCHING = "/torch/utils/data/_utils/fetch.py"
+# DistributedDataParallel waits for its gradients at the end of the backward pass.
+_COLLECTIVES = re.compile(r"/(torch/(distributed|autograd|nn/parallel)|mpi4py|horovod|deepspeed/comm)/")
+
+
+def own_frame(stack: Stack) -> Frame:
+    """The innermost that is not a library's."""
+    return next((frame for frame in reversed(stack) if not _LIBRARY.search(frame.file)), stack[-1])
+
+
+def waits_for_data(stack: Stack) -> bool:
+    """Taking over a batch that is ready is work, which the fastest loader costs too."""
+    in_loader = any(_LOADERS.search(frame.file) for frame in stack)
+    return in_loader and not any(frame.file.endswith(_HANDING_OVER) for frame in stack)
+
+
+def fetches_data(stack: Stack) -> bool:
+    return any(frame.file.endswith(_FETCHING) for frame in stack)
+
+
+def in_collective(stack: Stack) -> bool:
+    return bool(_COLLECTIVES.search(stack[-1].file))
+
+
+def is_loader_worker(stack: Stack) -> bool:
+    return any(frame.file.endswith(_LOADER_WORKER) for frame in stack)
+
+
+def is_supervisor(stack: Stack) -> bool:
+    """Waiting for the processes that it has spawned."""
+    return any("/multiprocessing/" in frame.file and frame.function.endswith("join") for frame in stack)
+
+
+@dataclass
+class Profile:
+    """Of one process's main thread."""
+
+    counts: Counter[Stack] = field(default_factory=Counter)
+    last: Stack = ()
+    unmoved_ns: float = 0  # for how long, at the end, the stack had been `last`
+    error: str | None = None
+
+    def add(self, note: Json) -> None:
+        if "error" in note:
+            self.error = str(note["error"])
+            return
+        frames = [Frame(str(file), int(line), str(function)) for file, line, function in note["frames"]]
+        stacks = [(tuple(frames[i] for i in each["frames"]), int(each["samples"])) for each in note["stacks"]]
+        samples, unmoved = int(note["samples"]), int(note["unmoved"])
+        if not 0 < unmoved <= samples or not all(stack and 0 < count <= samples for stack, count in stacks):
+            raise ValueError("impossible counts")
+        carried = self.unmoved_ns if (stacks[0][0], unmoved) == (self.last, samples) else 0
+        self.last = stacks[0][0]
+        self.unmoved_ns = carried + (int(note["to_ns"]) - int(note["from_ns"])) * unmoved / samples
+        for stack, count in stacks:
+            self.counts[stack] += count
+
+    def share(self, test: Callable[[Stack], bool]) -> float:
+        return sum(self.lines(test).values())
+
+    def lines(self, test: Callable[[Stack], bool] = bool) -> dict[Frame, float]:
+        """The share of all samples that pass the test, by the job's own line."""
+        shares: dict[Frame, float] = {}
+        total = self.counts.total()
+        for stack, count in self.counts.items():
+            if test(stack):
+                shares[own_frame(stack)] = shares.get(own_frame(stack), 0) + count / total
+        return shares
+
+
+def hottest(shares: dict[Frame, float]) -> Frame | None:
+    return max(shares, key=shares.__getitem__, default=None)

@@ -1,0 +1,39 @@
+"""A diagnosis, with the same keys as under `--json`."""
+
+from typing import Literal, TypedDict
+
+Verdict = Literal["hang", "leak", "slow_data", "straggler", "inconclusive", "healthy"]
+
+
+class Subject(TypedDict):
+    pid: int
+    host: str
+    rank: int | None
+    role: str | None
+    where: str | None
+
+
+class Culprit(Subject):
+    function: str | None
+
+
+class Row(Subject):
+    job: str | None
+    # Shares of the time, from 0 to 1. None: not measured.
+    data_wait: float | None
+    collective_wait: float | None
+    rest: float | None
+    collectives: int
+
+
+class Finding(TypedDict):
+    verdict: Verdict
+    culprits: list[Culprit]
+    evidence: list[str]
+
+
+class Diagnosis(Finding):
+    also: list[Finding]
+    ranks: list[Row]
+    caveats: list[str]
+    duration_ns: int

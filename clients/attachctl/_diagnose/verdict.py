@@ -1,0 +1,129 @@
+"""Applies the rules in order, and says what could not be seen."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import BinaryIO, get_args
+
+from attachctl._diagnose.hang import find_hang
+from attachctl._diagnose.jobs import Job, jobs_among
+from attachctl._diagnose.leak import MIN_SPAN_NS, find_leak
+from attachctl._diagnose.pace import LATE_SHARE, find_slow_data, find_straggler
+from attachctl._diagnose.process import PARTS, Observed
+from attachctl._diagnose.reading import observe
+from attachctl._diagnose.stacks import hottest
+from attachctl._diagnose.types import Diagnosis, Finding, Row, Verdict
+from attachctl._diagnose.wording import names, ranks_count
+from attachctl._display import time_span
+from attachctl._files import expand, unreadable
+from attachd.recording.chunks import Chunk
+
+_GRAVEST_FIRST = get_args(Verdict)
+
+
+def diagnose_files(paths: list[str]) -> Diagnosis:
+    return diagnose(map(_open, expand(paths)))
+
+
+def diagnose(recordings: Iterable[tuple[str, BinaryIO]], notes: Sequence[Chunk] = ()) -> Diagnosis:
+    return judge(*observe(recordings, notes))
+
+
+def judge(processes: list[Observed], damage: list[str]) -> Diagnosis:
+    jobs = list(jobs_among(processes))
+    findings = [finding for job in jobs for finding in _findings(job)]
+    first, *others = sorted(findings, key=lambda finding: _GRAVEST_FIRST.index(finding["verdict"])) or [
+        _inconclusive("No process that does a job's work was watched; select the ranks, or use --tree.")
+    ]
+    caveats = [*damage, *(caveat for job in jobs for caveat in _caveats(job))]
+    if len(jobs) > 1:
+        caveats.append(f"These are {len(jobs)} jobs. Each was judged by itself, and the gravest verdict stands first.")
+    return {
+        **first,
+        "also": [finding for finding in others if finding["verdict"] not in ("healthy", "inconclusive")],
+        "ranks": [_row(rank) for job in jobs for rank in job.ranks],
+        "caveats": list(dict.fromkeys(caveats)),
+        "duration_ns": max((rank.span_ns for job in jobs for rank in job.ranks), default=0),
+    }
+
+
+def _open(path: str) -> tuple[str, BinaryIO]:
+    try:
+        return path, open(path, "rb")
+    except OSError as error:
+        raise unreadable(path, error) from None
+
+
+def _findings(job: Job) -> list[Finding]:
+    if (span_ns := min(rank.span_ns for rank in job.ranks)) < MIN_SPAN_NS:
+        return [_inconclusive(f"{time_span(span_ns)} is too short to tell; watch for 2 s or more.")]
+    if hang := find_hang(job):
+        return [hang]
+    found = [finding for finding in (find_leak(job), find_slow_data(job) or find_straggler(job)) if finding]
+    if found:
+        return found
+    if doubts := list(_doubts(job)):
+        return [_inconclusive(*doubts)]
+    return [Finding(verdict="healthy", culprits=[], evidence=list(_signs_of_health(job)))]
+
+
+def _inconclusive(*evidence: str) -> Finding:
+    return Finding(verdict="inconclusive", culprits=[], evidence=list(evidence))
+
+
+def _doubts(job: Job) -> Iterator[str]:
+    """Why finding nothing does not show that nothing is wrong."""
+    if ended := [rank for rank in job.ranks if rank.exited]:
+        yield f"The recording of {names(ended)} was cut short, as by an exit."
+    if idle := [rank for rank in job.ranks if not rank.last_progress_ns and len(rank.profile.counts) < 2]:
+        yield f"No progress was seen in {names(idle)}: idle, stuck, or in one long call."
+    elif (len(job.ranks) > 1 or job.unseen) and (rare := [r for r in job.ranks if r.active_parts <= PARTS // 2]):
+        yield f"Too few collectives completed in {names(rare)} to compare ranks; watch for longer, with --for."
+    if job.unseen and (wait := min(rank.collective_wait for rank in job.ranks)) >= LATE_SHARE:
+        yield (
+            f"Each watched rank waits in collectives {wait:.0%} of the time or more, perhaps for one of the "
+            f"{ranks_count(job.unseen)} not watched; record every host."
+        )
+    if blind := [rank for rank in job.ranks if rank.profile.error and not rank.profile.counts]:
+        yield f"Without the Python stacks of {names(blind)}, slow data cannot be ruled out."
+    if lossy := [rank for rank in job.ranks if rank.dropped > rank.events / 100]:
+        yield f"More than 1% of the events of {names(lossy)} were dropped; record fewer probes, with --probe."
+
+
+def _signs_of_health(job: Job) -> Iterator[str]:
+    waits = [rank.collective_wait for rank in job.ranks]
+    if len(job.ranks) > 1:
+        yield f"No rank holds the others up: they wait in collectives {min(waits):.0%} to {max(waits):.0%} of the time."
+    if min(waits) > 0.5:
+        yield "That is much for every rank: communication sets the pace, or a different rank is last in each step."
+    if any(rank.profile.counts for rank in job.ranks):
+        yield f"Waiting for data takes {max(rank.data_wait for rank in job.ranks):.0%} of the time at most."
+    yield "Memory does not grow steadily."
+
+
+def _caveats(job: Job) -> Iterator[str]:
+    if job.unseen:
+        yield f"Watched {len(job.ranks)} of the job's {len(job.ranks) + job.unseen} ranks."
+    if any(rank.uses_nccl for rank in job.ranks):
+        yield "With NCCL, a collective wait is any wait for the GPU, so a GPU that is itself slow does not stand out."
+    for rank in job.ranks:
+        if not len(rank.usage):
+            yield "The recording has no samples, so data waits and lines are unknown; `record -o` takes them."
+        if rank.profile.error and not rank.profile.counts:
+            yield f"No Python stacks: {rank.profile.error}"
+        if rank.native_error and not rank.last_progress_ns:
+            yield f"Where busy ranks spin is unknown: {rank.native_error}"
+
+
+def _row(rank: Observed) -> Row:
+    data = rank.data_wait if rank.profile.counts else None
+    # A wait that began before the attach is no recorded call.
+    collective = rank.collective_wait if rank.last_collective_ns or rank.in_flight else None
+    rest = None if data is None and collective is None else max(1 - (data or 0) - (collective or 0), 0)
+    data, collective, rest = (None if share is None else round(share, 3) for share in (data, collective, rest))
+    return {
+        **rank.subject(hottest(rank.profile.lines()) or rank.hottest),
+        "job": rank.job,
+        "data_wait": data,
+        "collective_wait": collective,
+        "rest": rest,
+        "collectives": rank.collectives,
+    }

@@ -1,0 +1,106 @@
+"""Python stacks, from py-spy. With --nonblocking it only reads the job's memory, and makes no ptrace call."""
+
+import ctypes
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sysconfig
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from itertools import takewhile
+
+from attachd.process import procfs
+from attachd.protocol.framing import Json
+
+_PR_SET_PDEATHSIG = 1
+_STOP_SECONDS = 5
+_MAX_STACKS = 2000
+_MAX_DEPTH = 128
+_MAX_CHARACTERS = 1024
+_libc = ctypes.CDLL(None)
+
+
+def runs_python(pid: int) -> bool:
+    with suppress(OSError):
+        program = os.path.basename(os.readlink(f"/proc/{pid}/exe"))
+        return program.startswith("python") or b"/libpython" in procfs.read(f"/proc/{pid}/maps")
+    return False
+
+
+class StackSampler:
+    """One run of py-spy on one process."""
+
+    def __init__(self, pid: int, rate: int) -> None:
+        self.began_ns = time.monotonic_ns()
+        self._ended_ns = 0
+        self._pid = pid
+        self._spy: subprocess.Popen[bytes] | None = None
+        self._failure = "py-spy is missing; run `pip install py-spy`"
+        # Ours first: under sudo, the folder that pip put it in is seldom on the path.
+        program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
+        if not program:
+            return
+        try:
+            self._profile, self._said = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
+            command = [program, "record", "--nonblocking", "--idle", "--full-filenames", "--format", "speedscope"]
+            self._spy = subprocess.Popen(
+                [*command, "--pid", str(pid), "--rate", str(rate), "--output", f"/dev/fd/{self._profile.fileno()}"],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=self._said,
+                pass_fds=[self._profile.fileno()],
+                start_new_session=True,
+                preexec_fn=_end_with_parent,
+            )
+        except OSError as error:
+            self._failure = f"py-spy did not start: {error.strerror}"
+
+    def stop(self) -> None:
+        if not self._ended_ns:
+            self._ended_ns = time.monotonic_ns()
+            if self._spy:
+                self._spy.send_signal(signal.SIGINT)
+
+    def note(self) -> Json:
+        self.stop()
+        note = {"kind": "stacks", "from_ns": self.began_ns, "to_ns": self._ended_ns}
+        if not self._spy:
+            return note | {"error": self._failure}
+        with suppress(subprocess.TimeoutExpired):
+            self._spy.wait(_STOP_SECONDS)
+        self._spy.kill()
+        self._spy.wait()
+        with self._profile, self._said:
+            try:
+                return note | _main_thread(json.load(self._profile), self._pid)
+            except (ValueError, LookupError, TypeError):
+                self._said.seek(0)
+                said = self._said.read(_MAX_CHARACTERS).decode(errors="replace").strip().partition("\n")[0]
+                return note | {"error": f"py-spy: {said.removeprefix('Error: ') or 'it took no sample'}"}
+
+
+def _end_with_parent() -> None:
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_SETMASK, ())
+
+
+def _main_thread(speedscope: Json, pid: int) -> Json:
+    """Counts the stacks of the thread that runs the training loop. Frames go from the outermost in."""
+    threads = speedscope["profiles"]
+    main = [each for each in threads if each["name"].startswith(f"Thread {pid} ") or '"MainThread"' in each["name"]]
+    samples = [tuple(stack[-_MAX_DEPTH:]) for stack in (main or threads)[0]["samples"] if stack]
+    counts = Counter(samples)
+    kept = list(dict.fromkeys([samples[-1], *(stack for stack, _ in counts.most_common(_MAX_STACKS))]))
+    numbers = {frame: number for number, frame in enumerate({frame for stack in kept for frame in stack})}
+    frames = [speedscope["shared"]["frames"][frame] for frame in numbers]
+    return {
+        "frames": [[f["file"][-_MAX_CHARACTERS:], f["line"], f["name"][:_MAX_CHARACTERS]] for f in frames],
+        "stacks": [{"frames": [numbers[frame] for frame in stack], "samples": counts[stack]} for stack in kept],
+        "samples": len(samples),
+        "unmoved": sum(1 for _ in takewhile(samples[-1].__eq__, reversed(samples))),
+    }

@@ -1,0 +1,97 @@
+"""Samples each attached process for as long as a command waits."""
+
+import time
+from collections import defaultdict
+from typing import Self
+
+from attachctl._display import role_and_rank
+from attachctl._types import Target
+from attachctl._watch import usage
+from attachctl._watch.native import NativeSampler
+from attachctl._watch.stacks import StackSampler, runs_python
+from attachd.protocol.framing import Json
+
+MAX_SAMPLERS = 64
+_RANK_RATE, _WORKER_RATE = 100, 25
+# py-spy holds every sample until it ends.
+_SAMPLER_NS = 60_000_000_000
+_MAX_USAGE_SAMPLES = 2000
+_BUSY_SHARE, _BUSY_SPAN_NS, _NATIVE_SECONDS = 0.1, 1_000_000_000, 0.3
+_SPINNING_PROBES = ("mpi", "nccl", "cuda")
+
+
+class Watcher:
+    """After the `with` block, `notes` holds what to add to each recording."""
+
+    def __init__(self) -> None:
+        self.notes: defaultdict[str, list[Json]] = defaultdict(list)
+        self._living: dict[str, Target] = {}  # each as it was while attached
+        self._usage: defaultdict[str, list[list[int]]] = defaultdict(list)
+        self._samplers: dict[str, StackSampler] = {}
+        self._considered: set[str] = set()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        for sampler in self._samplers.values():
+            sampler.stop()
+        for recording in list(self._samplers):
+            self._collect(recording)
+        self._sample_spinning_threads()
+        for recording, samples in self._usage.items():
+            condition = usage.condition(self._living[recording]["pid"]) if recording in self._living else {}
+            self.notes[recording].append({"kind": "usage", "samples": samples, **condition})
+
+    def watch(self, targets: list[Target]) -> None:
+        attached = {t["recording"]: t for t in targets if t["recording"] and t["state"] == "attached"}
+        living = {target["recording"] for target in targets if target["state"] != "exited"}
+        self._living = {key: target for key, target in (self._living | attached).items() if key in living}
+        for recording, sampler in list(self._samplers.items()):
+            if recording not in attached or time.monotonic_ns() - sampler.began_ns > _SAMPLER_NS:
+                self._collect(recording)
+                self._considered.discard(recording)
+        for recording, target in sorted(attached.items(), key=lambda item: _role(item[1]) != "rank"):
+            self._sample_usage(recording)
+            if recording not in self._considered and len(self._samplers) < MAX_SAMPLERS:
+                self._considered.add(recording)
+                if _role(target) != "launcher" and runs_python(target["pid"]):
+                    rate = _WORKER_RATE if _role(target) == "worker" else _RANK_RATE
+                    self._samplers[recording] = StackSampler(target["pid"], rate)
+
+    def _sample_spinning_threads(self) -> None:
+        samplers = {
+            recording: NativeSampler(target["pid"])
+            for recording, target in self._living.items()
+            if any(name in _SPINNING_PROBES for name, probe in target["probes"].items() if probe["active"])
+            and self._is_busy(recording)
+            and not self._python_moves(recording)
+        }
+        time.sleep(_NATIVE_SECONDS if samplers else 0)
+        for recording, sampler in samplers.items():
+            self.notes[recording].append(sampler.note())
+
+    def _python_moves(self, recording: str) -> bool:
+        return any(note.get("unmoved", _RANK_RATE) < _RANK_RATE for note in self.notes[recording][-1:])
+
+    def _is_busy(self, recording: str) -> bool:
+        samples = self._usage.get(recording, [])
+        recent = [sample for sample in samples if sample[0] >= samples[-1][0] - _BUSY_SPAN_NS] or [[0] * 4]
+        elapsed, _, running, starved = (last - first for first, last in zip(recent[0], recent[-1], strict=True))
+        return running + starved > _BUSY_SHARE * elapsed
+
+    def _sample_usage(self, recording: str) -> None:
+        if not (sample := usage.sample(self._living[recording]["pid"])):
+            return
+        samples = self._usage[recording]
+        # The longer the watch, the sparser the samples; the newest is always there.
+        if len(samples) > 2 and samples[-1][0] - samples[-2][0] < (sample[0] - samples[0][0]) / _MAX_USAGE_SAMPLES:
+            samples.pop()
+        samples.append(sample)
+
+    def _collect(self, recording: str) -> None:
+        self.notes[recording].append(self._samplers.pop(recording).note())
+
+
+def _role(target: Target) -> str | None:
+    return role_and_rank(target)[0]
