@@ -62,8 +62,11 @@ class Ranks:
 
     @contextmanager
     def fault(self, fault, rank=0, size=1):
+        (self.folder / f"stuck-{rank}").unlink(missing_ok=True)
         self.order(fault, rank, size)
-        if fault not in ("hang", "spin", "stuck_loader"):
+        if fault in ("hang", "spin", "stuck_loader"):
+            wait_until((self.folder / f"stuck-{rank}").exists)
+        else:
             self.advance(4)  # past what the loader had prepared
         try:
             yield
@@ -73,7 +76,7 @@ class Ranks:
 
     def finish(self, step=None):
         """Returns the last step, and each rank's weights then."""
-        step = step or self.step + 100
+        step = step or self.step + 50
         self.order(stop_at=step)
         return step, self._read("weights")
 
@@ -108,3 +111,8 @@ class ParallelJob(Ranks):
     def check_alive(self):
         ended = os.waitid(os.P_PID, self.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
         assert not ended or not ended.si_status, f"the job has failed: {ended}"
+
+
+def undisturbed_weights(kind, folder, count, step):
+    with ParallelJob(kind, folder, count, stop_at=step, DEVICE_SECONDS=0) as job:
+        return job.finish(step)[1]

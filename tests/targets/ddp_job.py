@@ -29,6 +29,12 @@ def size_of(fault):
     return given["size"] if given.get("fault") == fault and given["rank"] in (RANK, "all") else 0
 
 
+def stuck(fault):
+    if size_of(fault):
+        tell("stuck", fault)
+    return size_of(fault)
+
+
 def tell(name, text):
     (FOLDER / f".{name}-{RANK}").write_text(text)
     (FOLDER / f".{name}-{RANK}").replace(FOLDER / f"{name}-{RANK}")
@@ -41,7 +47,7 @@ class Samples(torch.utils.data.Dataset):
     def __getitem__(self, index):
         if delay := size_of("slow_data"):
             time.sleep(delay)  # planted: slow_data
-        while size_of("stuck_loader"):
+        while stuck("stuck_loader"):
             time.sleep(0.2)  # planted: stuck_loader
         return torch.randn(16, WIDTH, generator=torch.Generator().manual_seed(index * 64 + RANK))
 
@@ -55,7 +61,7 @@ def misbehave():
         kept.append(b"x" * count)  # planted: leak
     else:
         kept.clear()
-    while size_of("hang"):
+    while stuck("hang"):
         time.sleep(0.2)  # planted: hang
 
 

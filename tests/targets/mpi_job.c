@@ -40,6 +40,7 @@ __attribute__((noinline)) void spin_for_ever(void) {
 static void misbehave(void) {
     if (has("straggler")) usleep(size * 1e6);
     if (has("leak")) kept = memset(malloc(size), 1, size);
+    if (has("hang") || has("spin")) tell("stuck", fault);
     for (; has("hang"); read_orders()) usleep(200000);
     spin_for_ever();
 }
@@ -53,7 +54,7 @@ int main(int count, char **arguments) {
     for (long step = 1; !stop_at || step <= stop_at; step++) {
         read_orders();
         for (int i = 0; i < LENGTH; i++) gradient[i] = (step * 31 + i * 7 + rank) % 13 - weights[i];
-        usleep(30000);  // stands for a GPU's work
+        usleep(1e6 * atof(getenv("DEVICE_SECONDS") ?: "0.03"));  // stands for a GPU's work
         misbehave();
         MPI_Allreduce(MPI_IN_PLACE, gradient, LENGTH, MPI_DOUBLE, MPI_SUM, MPI_COMM_WORLD);
         for (int i = 0; i < LENGTH; i++) weights[i] += 0.001 * gradient[i];

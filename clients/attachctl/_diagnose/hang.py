@@ -5,7 +5,7 @@ from collections import Counter
 
 from attachctl._diagnose.jobs import Job
 from attachctl._diagnose.process import PARTS, Observed
-from attachctl._diagnose.stacks import Frame, fetches_data, in_collective, own_frame, waits_for_data
+from attachctl._diagnose.stacks import Frame, fetches_data, in_collective, own_frame, waits_for_a_loader, waits_for_data
 from attachctl._diagnose.types import Finding
 from attachctl._diagnose.wording import names, place, ranks_count
 from attachctl._display import time_span
@@ -74,12 +74,7 @@ def _spins_in_a_wait(rank: Observed) -> bool:
 
 
 def _is_stuck(rank: Observed) -> bool:
-    return rank.state == "T" or rank.locked or _starves(rank)
-
-
-def _starves(rank: Observed) -> bool:
-    """Waiting for a loader; a plain queue may only be idle."""
-    return waits_for_data(rank.profile.last) and any("/data/" in frame.file for frame in rank.profile.last)
+    return rank.state == "T" or rank.locked or waits_for_a_loader(rank.profile.last)
 
 
 def _odd_ones_out(ranks: list[Observed]) -> list[Observed]:

@@ -5,14 +5,16 @@ from numpy.typing import NDArray
 
 from attachctl._diagnose.jobs import Job
 from attachctl._diagnose.process import PARTS, Observed
-from attachctl._diagnose.stacks import Frame
+from attachctl._diagnose.stacks import Frame, hottest
 from attachctl._diagnose.types import Finding
+from attachctl._diagnose.wording import place
 from attachctl._display import size
 
 MIN_BYTES = 2 << 20
 MIN_BYTES_A_SECOND = 100 << 10
 MIN_SPAN_NS = 1_500_000_000
 _MIN_STEP = 1 / 3  # of the mean step: a cache that fills, or one large allocation, is no leak
+_MAX_CHANCE = 0.02
 _KINDS = {"resident": "host memory", "host": "mapped host memory", "device": "GPU memory"}
 
 
@@ -27,11 +29,13 @@ def find_leak(job: Job) -> Finding | None:
             continue
         kind = max(rates, key=lambda kind: (kind not in ("resident", "host"), kind == "resident", rates[kind]))
         site = process.memory_sites.get("host" if kind == "resident" and "host" in rates else kind)
-        finding["culprits"].append(process.accused(_line_of_its_own(job, process) or site))
+        line = _line_of_its_own(job, process)
+        finding["culprits"].append(process.accused(line or site))
         finding["evidence"].append(
             f"{str(process).capitalize()}'s {_KINDS.get(kind, f'{kind} memory')} grew steadily, by "
             f"{size(int(rates[kind]))} a second{f', allocated by {site}' if site else ''}."
         )
+        finding["evidence"] += [f"It runs {place(line)}, and its peers were never seen to."] if line else []
     return finding if finding["culprits"] else None
 
 
@@ -43,4 +47,13 @@ def _steady_rate(floors: NDArray[np.float64], process: Observed) -> float:
 
 
 def _line_of_its_own(job: Job, process: Observed) -> Frame | None:
-    return None
+    """The line that it was seen at most, of those that its peers never were, unless that may be chance."""
+    is_rank = process in job.ranks
+    peers = [p.profile for p in job.processes if p is not process and (p in job.ranks) == is_rank]
+    theirs = {line for peer in peers for line in peer.lines()}
+    samples = process.profile.counts.total()
+    own = {line: share * samples for line, share in process.profile.lines().items() if line not in theirs}
+    if (line := hottest(own)) is None:
+        return None
+    chance = (samples / (samples + sum(peer.counts.total() for peer in peers))) ** own[line]
+    return line if chance < _MAX_CHANCE else None

@@ -6,7 +6,7 @@ import numpy as np
 
 from attachctl._diagnose.jobs import Job
 from attachctl._diagnose.process import PARTS, Observed
-from attachctl._diagnose.stacks import Frame, fetches_data, hottest, waits_for_data
+from attachctl._diagnose.stacks import Frame, fetches_data, hottest, waits_for_a_loader, waits_for_data
 from attachctl._diagnose.types import Finding
 from attachctl._diagnose.wording import names, place
 
@@ -23,7 +23,7 @@ def find_slow_data(job: Job) -> Finding | None:
         for rank in job.ranks
         if rank.profile.counts.total() >= _MIN_SAMPLES
         and len(rank.profile.counts) > 1
-        and (rank.last_progress_ns or rank.profile.share(_in_a_named_loader))
+        and (rank.last_progress_ns or rank.profile.share(waits_for_a_loader))
         and (rank.data_wait >= DATA_SHARE or (rank in late and rank.data_wait - usual >= late[rank] / 2))
     ]
     if not starved:
@@ -62,10 +62,6 @@ def find_straggler(job: Job) -> Finding | None:
             finding["evidence"].append(f"It spends {extra[line]:.0%} more of its time than they do at {place(line)}.")
         finding["culprits"].append(rank.accused(line or _arrives_late_at(peers)))
     return finding
-
-
-def _in_a_named_loader(stack: tuple[Frame, ...]) -> bool:
-    return waits_for_data(stack) and any("/data/" in frame.file for frame in stack)
 
 
 def _late_ranks(job: Job) -> dict[Observed, float]:

@@ -67,9 +67,8 @@ class Observed:
             case "stacks":
                 self.profile.add(note)
             case "usage":
-                self.usage = (
-                    np.array([list(map(int, row[:4])) for row in note["samples"]], np.uint64).reshape(-1, 4) * 1.0
-                )
+                rows = np.array([list(map(int, row[:4])) for row in note["samples"]], np.uint64)
+                self.usage = rows.reshape(-1, 4).astype(np.float64)
                 self.state, self.sleeps_in = str(note.get("state", "")), str(note.get("sleeps_in", ""))
                 self.locked = note.get("locked") is True
             case "native":

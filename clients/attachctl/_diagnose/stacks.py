@@ -18,11 +18,11 @@ class Frame(NamedTuple):
 Stack = tuple[Frame, ...]  # from the outermost in
 
 _LIBRARY = re.compile(r"/(site|dist)-packages/|/lib(64)?/python[0-9.]+t?/|^<frozen ")
-# Where a trainer asks for its next batch: PyTorch, TensorFlow, DALI, Ray, Hugging Face and Grain, or a plain queue.
+# Where a trainer asks for its next batch: PyTorch, TensorFlow, DALI, Ray, Grain, WebDataset and Hugging Face.
 _LOADERS = re.compile(
-    r"/(torch/utils/data|torchdata|tensorflow/python/data|nvidia/dali|ray/data|grain|webdataset)/"
-    r"|-packages/datasets/|/python[0-9.]+t?/(queue|multiprocessing/queues)\.py$"
+    r"/(torch/utils/data|tensorflow/python/data)/|-packages/(torchdata|nvidia/dali|ray/data|grain|webdataset|datasets)/"
 )
+_QUEUES = re.compile(r"/python[0-9.]+t?/(queue|multiprocessing/queues)\.py$")
 _HANDING_OVER = "/torch/multiprocessing/reductions.py"
 _LOADER_WORKER = "/torch/utils/data/_utils/worker.py"
 _FETCHING = "/torch/utils/data/_utils/fetch.py"
@@ -37,8 +37,13 @@ def own_frame(stack: Stack) -> Frame:
 
 def waits_for_data(stack: Stack) -> bool:
     """Taking over a batch that is ready is work, which the fastest loader costs too."""
-    in_loader = any(_LOADERS.search(frame.file) for frame in stack)
+    in_loader = any(_LOADERS.search(frame.file) or _QUEUES.search(frame.file) for frame in stack)
     return in_loader and not any(frame.file.endswith(_HANDING_OVER) for frame in stack)
+
+
+def waits_for_a_loader(stack: Stack) -> bool:
+    """And not for a plain queue, which may only be idle."""
+    return waits_for_data(stack) and any(_LOADERS.search(frame.file) for frame in stack)
 
 
 def fetches_data(stack: Stack) -> bool:

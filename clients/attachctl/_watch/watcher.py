@@ -2,6 +2,7 @@
 
 import time
 from collections import defaultdict
+from itertools import pairwise
 from typing import Self
 
 from attachctl._display import role_and_rank
@@ -12,11 +13,12 @@ from attachctl._watch.stacks import StackSampler, runs_python
 from attachd.protocol.framing import Json
 
 MAX_SAMPLERS = 64
-_RANK_RATE, _WORKER_RATE = 100, 25
+_RANK_RATE, _WORKER_RATE, _GROWING_RATE = 100, 25, 500
 # py-spy holds every sample until it ends.
 _SAMPLER_NS = 60_000_000_000
 _MAX_USAGE_SAMPLES = 2000
-_BUSY_SHARE, _BUSY_SPAN_NS, _NATIVE_SECONDS = 0.1, 1_000_000_000, 0.3
+_BUSY_SHARE, _BUSY_SPAN_NS, _NATIVE_SECONDS = 0.1, 1_000_000_000, 2
+_GROWTH_BYTES = 256 << 10
 _SPINNING_PROBES = ("mpi", "nccl", "cuda")
 
 
@@ -29,6 +31,7 @@ class Watcher:
         self._usage: defaultdict[str, list[list[int]]] = defaultdict(list)
         self._samplers: dict[str, StackSampler] = {}
         self._considered: set[str] = set()
+        self._has_looked_closer = False
 
     def __enter__(self) -> Self:
         return self
@@ -47,17 +50,27 @@ class Watcher:
         attached = {t["recording"]: t for t in targets if t["recording"] and t["state"] == "attached"}
         living = {target["recording"] for target in targets if target["state"] != "exited"}
         self._living = {key: target for key, target in (self._living | attached).items() if key in living}
+        for recording in attached:
+            self._sample_usage(recording)
         for recording, sampler in list(self._samplers.items()):
             if recording not in attached or time.monotonic_ns() - sampler.began_ns > _SAMPLER_NS:
                 self._collect(recording)
                 self._considered.discard(recording)
+        self._look_closer_at_growth()
         for recording, target in sorted(attached.items(), key=lambda item: _role(item[1]) != "rank"):
-            self._sample_usage(recording)
             if recording not in self._considered and len(self._samplers) < MAX_SAMPLERS:
                 self._considered.add(recording)
                 if _role(target) != "launcher" and runs_python(target["pid"]):
                     rate = _WORKER_RATE if _role(target) == "worker" else _RANK_RATE
                     self._samplers[recording] = StackSampler(target["pid"], rate)
+
+    def _look_closer_at_growth(self) -> None:
+        """A line that allocates takes little time, so the one process that grows is sampled faster, once."""
+        growing = [] if self._has_looked_closer else [key for key in self._samplers if _grows(self._usage[key])]
+        if len(growing) == 1:
+            self._has_looked_closer = True
+            self._collect(growing[0])
+            self._samplers[growing[0]] = StackSampler(self._living[growing[0]]["pid"], _GROWING_RATE)
 
     def _sample_spinning_threads(self) -> None:
         samplers = {
@@ -67,7 +80,9 @@ class Watcher:
             and self._is_busy(recording)
             and not self._python_moves(recording)
         }
-        time.sleep(_NATIVE_SECONDS if samplers else 0)
+        deadline = time.monotonic() + _NATIVE_SECONDS
+        while any(sampler.wants_more() for sampler in samplers.values()) and time.monotonic() < deadline:
+            time.sleep(0.02)
         for recording, sampler in samplers.items():
             self.notes[recording].append(sampler.note())
 
@@ -91,6 +106,11 @@ class Watcher:
 
     def _collect(self, recording: str) -> None:
         self.notes[recording].append(self._samplers.pop(recording).note())
+
+
+def _grows(samples: list[list[int]]) -> bool:
+    sizes = [size for _, size, _, _ in samples[-7::3]]
+    return len(sizes) == 3 and all(later - earlier >= _GROWTH_BYTES for earlier, later in pairwise(sizes))
 
 
 def _role(target: Target) -> str | None:

@@ -1,0 +1,117 @@
+"""Planted faults in real jobs: PyTorch's DistributedDataParallel on gloo, and Open MPI. `make verdicts` repeats them."""
+
+import json
+import os
+import signal
+
+import pytest
+
+from tests.support.jobs import traces_of_attachd, wait_until
+from tests.support.parallel_jobs import ParallelJob, planted_line, undisturbed_weights
+
+WATCH = ("--for", "2s", "--trust-seccomp")
+
+
+def verdict_of(diagnosis):
+    return diagnosis["verdict"], [(culprit["rank"], culprit["where"]) for culprit in diagnosis["culprits"]]
+
+
+class Cases:
+    @pytest.fixture(scope="class")
+    @classmethod
+    def job(cls, tmp_path_factory):
+        with ParallelJob(cls.kind, tmp_path_factory.mktemp(cls.kind), 3) as job:
+            job.advance(30)
+            yield job
+
+    @pytest.fixture
+    def diagnose(self, daemon, job):
+        def diagnose(*more):
+            found = daemon.json("diagnose", job.pid, *WATCH, *more)
+            print(json.dumps({key: found[key] for key in found if key != "targets"}, indent=1))
+            return found
+
+        yield diagnose
+        wait_until(lambda: not any(map(traces_of_attachd, job.pids)))
+
+    def check_healthy(self, job, found):
+        assert verdict_of(found) in (("healthy", []), ("inconclusive", []))
+        assert found["verdict"] == "healthy" or "waits only" in found["evidence"][-1], "only a busy machine may blur it"
+        assert [(row["rank"], row["pid"]) for row in found["ranks"]] == list(enumerate(job.pids))
+        return sorted((t["membership"]["role"], t["membership"]["rank"]) for t in found["targets"])
+
+    def check_weights(self, job, tmp_path):
+        step, weights = job.finish()
+        assert weights == undisturbed_weights(self.kind, tmp_path, job.count, step)
+
+
+class TestDistributedDataParallel(Cases):
+    kind = "ddp"
+
+    def test_a_healthy_job_is_not_accused(self, job, diagnose):
+        roles = self.check_healthy(job, diagnose())
+        assert roles == [("launcher", None), *((role, rank) for role in ("rank", "worker") for rank in range(3))]
+
+    def test_a_straggler_is_named_live_and_from_the_recording(self, daemon, job, diagnose, tmp_path):
+        with job.fault("straggler", 1, 0.06):
+            found = diagnose("-o", f"{tmp_path}/new/")
+        assert verdict_of(found) == ("straggler", [(1, planted_line("straggler"))])
+        first, culprit, last = (row["collective_wait"] for row in found["ranks"])
+        assert culprit < min(first, last) and found["culprits"][0]["pid"] == job.pids[1]
+        del found["targets"]
+        assert daemon.json("diagnose", tmp_path / "new") == found
+        assert daemon.run("diagnose", tmp_path / "new").stdout.startswith(f"straggler: rank 1 (pid {job.pids[1]} on ")
+
+    def test_a_slow_loader_is_found_in_what_record_writes(self, daemon, job, tmp_path):
+        with job.fault("slow_data", 2, 0.12):
+            daemon.json("record", "--name", job.folder, *WATCH, "-o", tmp_path / "out")
+        found = daemon.json("diagnose", tmp_path / "out")
+        assert verdict_of(found) == ("slow_data", [(2, planted_line("slow_data"))]), found
+        assert found["ranks"][2]["data_wait"] > 0.25 > found["ranks"][0]["data_wait"]
+
+    def test_a_leak(self, job, diagnose):
+        with job.fault("leak", 0, 8 << 20):
+            assert verdict_of(diagnose("--for", "3s")) == ("leak", [(0, planted_line("leak"))])
+
+    def test_a_hang_from_before_the_attach(self, job, diagnose):
+        with job.fault("hang", 2):
+            assert verdict_of(diagnose()) == ("hang", [(2, planted_line("hang"))])
+
+    def test_the_weights_are_those_of_an_undisturbed_run(self, job, tmp_path):
+        self.check_weights(job, tmp_path)
+
+
+class TestOpenMpi(Cases):
+    kind = "mpi"
+
+    def test_a_healthy_job_is_not_accused(self, job, diagnose):
+        assert self.check_healthy(job, diagnose()) == [("launcher", None), ("rank", 0), ("rank", 1), ("rank", 2)]
+
+    def test_a_straggler(self, job, diagnose):
+        with job.fault("straggler", 0, 0.05):
+            verdict, [(rank, where)] = verdict_of(diagnose())
+        assert (verdict, rank) == ("straggler", 0) and where.startswith("before ") and "mpi_job" in where
+
+    def test_a_leak(self, job, diagnose):
+        with job.fault("leak", 1, 1 << 20):
+            verdict, [(rank, where)] = verdict_of(diagnose())
+        assert (verdict, rank) == ("leak", 1) and where
+
+    def test_a_hang_from_before_the_attach_in_which_every_rank_spins(self, job, diagnose):
+        with job.fault("spin", 2):
+            verdict, [(rank, where)] = verdict_of(diagnose())
+        assert (verdict, rank) == ("hang", 2) and where.startswith("spin_for_ever+")
+
+    def test_a_rank_that_is_stopped_in_a_job_that_is_attached_already(self, daemon, job, diagnose):
+        daemon.json("attach", job.pid, "--tree", "--trust-seccomp")
+        os.kill(job.pids[1], signal.SIGSTOP)
+        try:
+            found = diagnose()
+        finally:
+            os.kill(job.pids[1], signal.SIGCONT)
+        assert (found["verdict"], [each["rank"] for each in found["culprits"]]) == ("hang", [1])
+        assert [daemon.target(pid)["state"] for pid in job.pids] == ["attached"] * 3
+        daemon.json("detach", job.pid, "--tree")
+
+    def test_the_result_is_that_of_an_undisturbed_run(self, job, tmp_path):
+        self.check_weights(job, tmp_path)
