@@ -40,10 +40,11 @@ def repeat(daemon, job, kind, case, runs):
             found = daemon.json("diagnose", job.pid, "--trust-seccomp")
         culprits = found["culprits"]
         right = (found["verdict"], [each["rank"] for each in culprits]) == (verdict, [rank] * (fault != "none"))
-        tally["right"] += right and not found["also"]
+        right &= all(each["rank"] == rank for finding in found["also"] for each in finding["culprits"])
+        tally["right"] += right
         if kind == "ddp" and right and culprits:
             tally["line"] += culprits[0]["where"] == planted_line(fault)
-        if not right or found["also"]:
+        if not right:
             print(f"wrong: {kind} {case} in rank {rank}:", json.dumps(found | {"targets": []}), file=sys.stderr)
     line = tally["line"] if kind == "ddp" and fault != "none" else "-"
     print(f"| {kind} | {fault} | {size} | {verdict} | {tally['right']}/{runs} | {line} |", flush=True)

@@ -26,7 +26,7 @@ def find_hang(job: Job) -> Finding | None:
     earlier = max(rank.collectives for rank in job.ranks)
     if quiet_ns < max(MIN_QUIET_NS, span_ns / 2) or 0 < earlier < _MIN_EARLIER_COLLECTIVES:
         return None
-    signs = {rank: sign for rank in job.ranks if (sign := _waits_for_peers(rank, quiet_ns))}
+    signs = {rank: sign for rank in job.ranks if (sign := waits_for_peers(rank, quiet_ns))}
     outside = [rank for rank in job.ranks if rank not in signs]
     if not signs:
         if not all(_stands_still(rank, quiet_ns) for rank in job.ranks):
@@ -34,7 +34,7 @@ def find_hang(job: Job) -> Finding | None:
         outside = [rank for rank in job.ranks if _is_stuck(rank)] or _odd_ones_out(job.ranks)
         if not outside:
             return None
-    unknown = [rank for rank in outside if rank.native_error and not rank.profile.last]
+    unknown = [rank for rank in outside if rank.native_error and rank.state == "R" and not rank.profile.last]
     culprits = [rank for rank in outside if rank not in unknown] if outside else _odd_ones_out(job.ranks)
     evidence = [f"No collective has completed in {'the last ' * bool(earlier)}{time_span(quiet_ns)}."]
     for sign in dict.fromkeys(signs.values()):
@@ -42,6 +42,8 @@ def find_hang(job: Job) -> Finding | None:
     evidence += [_describe(job, rank, waits=rank in signs) for rank in culprits]
     if job.unseen and not culprits:
         evidence.append(f"The cause may be among the {ranks_count(job.unseen)} not watched, which may have died.")
+    elif unknown and not culprits:
+        evidence.append(f"Running, but it is not known where: {names(unknown)}.")
     elif not culprits:
         evidence.append("No rank stands out: suspect the network, or collectives that do not match.")
     return Finding(verdict="hang", culprits=[rank.accused(_where(job, rank)) for rank in culprits], evidence=evidence)
@@ -53,7 +55,7 @@ def _stands_still(rank: Observed, quiet_ns: int) -> bool:
     return calls_stopped and (not rank.profile.last or rank.profile.unmoved_ns >= 0.7 * quiet_ns)
 
 
-def _waits_for_peers(rank: Observed, quiet_ns: int) -> str | None:
+def waits_for_peers(rank: Observed, quiet_ns: int) -> str | None:
     """Says where."""
     stack = rank.profile.last
     if rank.state == "T" or not _stands_still(rank, quiet_ns) or waits_for_data(stack):
@@ -63,7 +65,7 @@ def _waits_for_peers(rank: Observed, quiet_ns: int) -> str | None:
         return f"in {rank.in_flight[0]}{at}"
     if _spins_in_a_wait(rank):
         return f"in {'MPI' if 'mpi' in rank.probes else 'CUDA'}{at}"
-    computes = sum(rank.cpu_shares(quiet_ns)) > _BUSY_SHARE
+    computes = rank.state == "R" and sum(rank.cpu_shares(quiet_ns)) > _BUSY_SHARE
     return f"in a collective{at}" if stack and in_collective(stack) and not computes else None
 
 
@@ -93,7 +95,7 @@ def _where(job: Job, rank: Observed) -> Frame | str | None:
             return own_frame(max(fetching, key=lambda profile: profile.unmoved_ns).last)
     if rank.profile.last:
         return own_frame(rank.profile.last)
-    return rank.hottest or (f"{rank.sleeps_in} (kernel)" if rank.sleeps_in else None)
+    return f"{rank.sleeps_in} (kernel)" if rank.sleeps_in else rank.hottest
 
 
 def _describe(job: Job, rank: Observed, *, waits: bool) -> str:
@@ -106,7 +108,7 @@ def _describe(job: Job, rank: Observed, *, waits: bool) -> str:
     elif rank.locked:
         doing = "has every thread waiting for a lock"
     else:
-        doing = "is not in a collective: it " + ("runs" if sum(rank.cpu_shares()) > _BUSY_SHARE else "sleeps")
+        doing = "is not in a collective: it " + ("runs" if rank.state == "R" else "sleeps")
     where = _where(job, rank)
     at = f", at {place(where) if isinstance(where, Frame) else where}" if where else ""
     return f"{str(rank).capitalize()} {doing}{at}."

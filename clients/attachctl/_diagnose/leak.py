@@ -29,6 +29,8 @@ def find_leak(job: Job) -> Finding | None:
             continue
         kind = max(rates, key=lambda kind: (kind not in ("resident", "host"), kind == "resident", rates[kind]))
         site = process.memory_sites.get("host" if kind == "resident" and "host" in rates else kind)
+        if site and site.startswith("libc."):  # an internal function, which has no symbol
+            site = f"malloc or a new thread's stack ({site})"
         line = _line_of_its_own(job, process)
         finding["culprits"].append(process.accused(line or site))
         finding["evidence"].append(

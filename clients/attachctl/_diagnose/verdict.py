@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import BinaryIO, get_args
 
-from attachctl._diagnose.hang import find_hang
+from attachctl._diagnose.hang import find_hang, waits_for_peers
 from attachctl._diagnose.jobs import Job, jobs_among
 from attachctl._diagnose.leak import MIN_SPAN_NS, find_leak
 from attachctl._diagnose.pace import LATE_SHARE, find_slow_data, find_straggler
@@ -109,18 +109,19 @@ def _caveats(job: Job) -> Iterator[str]:
             yield "The recording has no samples, so data waits and lines are unknown; `record -o` takes them."
         if rank.profile.error and not rank.profile.counts:
             yield f"No Python stacks: {rank.profile.error}"
-        if rank.native_error and not rank.last_progress_ns:
+        if rank.native_error and rank.state == "R" and not rank.last_progress_ns:
             yield f"Where busy ranks spin is unknown: {rank.native_error}"
 
 
 def _row(rank: Observed) -> Row:
     data = rank.data_wait if rank.profile.counts else None
-    # A wait that began before the attach is no recorded call.
     collective = rank.collective_wait if rank.last_collective_ns or rank.in_flight else None
+    if collective is None and waits_for_peers(rank, rank.span_ns):  # since before the attach, so in no recorded call
+        collective = 1
     rest = None if data is None and collective is None else max(1 - (data or 0) - (collective or 0), 0)
     data, collective, rest = (None if share is None else round(share, 3) for share in (data, collective, rest))
     return {
-        **rank.subject(hottest(rank.profile.lines()) or rank.hottest),
+        **rank.subject(hottest(rank.profile.lines()) or (None if rank.last_progress_ns else rank.hottest)),
         "job": rank.job,
         "data_wait": data,
         "collective_wait": collective,

@@ -17,7 +17,9 @@ _RANK_RATE, _WORKER_RATE, _GROWING_RATE = 100, 25, 500
 # py-spy holds every sample until it ends.
 _SAMPLER_NS = 60_000_000_000
 _MAX_USAGE_SAMPLES = 2000
-_BUSY_SHARE, _BUSY_SPAN_NS, _NATIVE_SECONDS = 0.1, 1_000_000_000, 2
+_BUSY_SHARE, _BUSY_SPAN_NS = 0.1, 1_000_000_000
+# How long to wait for samples of a spinning thread. They matter only if the job hangs.
+_QUIET_JOB_SECONDS, _ACTIVE_JOB_SECONDS = 3, 0.1
 _GROWTH_BYTES = 256 << 10
 _SPINNING_PROBES = ("mpi", "nccl", "cuda")
 
@@ -30,6 +32,7 @@ class Watcher:
         self._living: dict[str, Target] = {}  # each as it was while attached
         self._usage: defaultdict[str, list[list[int]]] = defaultdict(list)
         self._samplers: dict[str, StackSampler] = {}
+        self._active_at: dict[str, float] = {}
         self._considered: set[str] = set()
         self._has_looked_closer = False
 
@@ -48,6 +51,9 @@ class Watcher:
 
     def watch(self, targets: list[Target]) -> None:
         attached = {t["recording"]: t for t in targets if t["recording"] and t["state"] == "attached"}
+        for recording, target in attached.items():
+            if target["events"] != self._living.get(recording, target)["events"]:
+                self._active_at[recording] = time.monotonic()
         living = {target["recording"] for target in targets if target["state"] != "exited"}
         self._living = {key: target for key, target in (self._living | attached).items() if key in living}
         for recording in attached:
@@ -80,7 +86,8 @@ class Watcher:
             and self._is_busy(recording)
             and not self._python_moves(recording)
         }
-        deadline = time.monotonic() + _NATIVE_SECONDS
+        is_quiet = any(time.monotonic() - self._active_at.get(recording, 0) > 1 for recording in samplers)
+        deadline = time.monotonic() + (_QUIET_JOB_SECONDS if is_quiet else _ACTIVE_JOB_SECONDS)
         while any(sampler.wants_more() for sampler in samplers.values()) and time.monotonic() < deadline:
             time.sleep(0.02)
         for recording, sampler in samplers.items():

@@ -1,0 +1,77 @@
+"""A job of four ranks on two nodes, recorded with srun and diagnosed from the folder. `make test-slurm` runs it."""
+
+import json
+import sys
+
+import pytest
+
+from tests.slurm.cluster import two_nodes
+from tests.support import rigs
+from tests.support.build import TARGETS
+from tests.support.daemons import ATTACHCTL, attachctl_run
+from tests.support.jobs import wait_until
+from tests.support.parallel_jobs import Ranks, planted_line
+
+pytestmark = [pytest.mark.slurm, pytest.mark.timeout(900)]
+
+PROGRAM = TARGETS / "ddp_job.py"
+STEPS = {
+    "torchrun": f"srun --ntasks-per-node 1 sh -c 'exec {sys.executable} -m torch.distributed.run --nnodes 2 "
+    f"--nproc-per-node 2 --node-rank $SLURM_NODEID --master-addr node1 {PROGRAM} $0' $1",
+    "srun": f"srun --ntasks-per-node 2 {sys.executable} {PROGRAM} $1",
+}
+
+
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory):
+    rigs.module("torch")
+    with two_nodes(tmp_path_factory.mktemp("slurm")) as cluster:
+        yield cluster
+
+
+def submit(cluster, launcher, folder, *variables):
+    script = cluster.folder / "job.sh"
+    script.write_text(f"#!/bin/sh\nexport MASTER_ADDR=node1 MASTER_PORT=29500\n{STEPS[launcher]}\n")
+    options = ("--parsable", "--nodes", 2, "--ntasks-per-node", 2)
+    return cluster.run("env", "GLOO_SOCKET_IFNAME=cable", *variables, "sbatch", *options, script, folder).strip()
+
+
+def diagnose(path):
+    found = json.loads(attachctl_run("diagnose", path, "--json").stdout)
+    print(attachctl_run("diagnose", path).stdout)
+    return found, (found["verdict"], [(each["rank"], each["host"], each["where"]) for each in found["culprits"]])
+
+
+@pytest.mark.parametrize("launcher", STEPS)
+def test_one_file_a_host_and_one_verdict(cluster, tmp_path, launcher):
+    ranks = Ranks(tmp_path / "job", 4)
+    job = submit(cluster, launcher, ranks.folder)
+    ranks.advance(30)
+
+    def record(name):
+        on_each_node = ("srun", "--overlap", "--jobid", job, "--ntasks-per-node", 1)
+        cluster.run(
+            *on_each_node, *ATTACHCTL, "record", "--slurm-job", job, "--for", "10s", "-o", f"{tmp_path / name}/"
+        )
+        assert sorted(path.name for path in (tmp_path / name).iterdir()) == ["node1.attachd", "node2.attachd"]
+        return tmp_path / name
+
+    found, verdict = diagnose(record("healthy"))
+    assert verdict == ("healthy", [])
+    assert [(row["rank"], row["host"]) for row in found["ranks"]] == [(n, f"node{n // 2 + 1}") for n in range(4)]
+    report = json.loads(attachctl_run("report", *(tmp_path / "healthy").iterdir(), "--json").stdout)
+    assert sum(call["name"] == "gloo::allreduce" for call in report["calls"]) == 4
+    assert "slurmstepd" not in {process["name"] for process in report["processes"]}
+
+    for fault, rank, size in (("straggler", 3, 0.06), ("slow_data", 0, 0.15), ("hang", 2, 1)):
+        with ranks.fault(fault, rank, size):
+            assert diagnose(record(fault))[1] == (fault, [(rank, f"node{rank // 2 + 1}", planted_line(fault))])
+    assert diagnose(tmp_path / "straggler" / "node1.attachd")[1] == ("inconclusive", [])
+    assert diagnose(tmp_path / "hang" / "node1.attachd")[1] == ("hang", [])
+
+    step, weights = ranks.finish()
+    alone = Ranks(tmp_path / "alone", 4)
+    alone.order(stop_at=step)
+    submit(cluster, launcher, alone.folder, "DEVICE_SECONDS=0")
+    assert alone.finish(step)[1] == weights
+    wait_until(lambda: not cluster.run("squeue", "-h"))
