@@ -38,10 +38,9 @@ def test_a_name_takes_children_and_later_matches_but_not_the_shell_that_asks(dae
     child = int(first.ask("fork"))
     command = [*ATTACHCTL, "--socket", daemon.socket, "record", "--name", named.name, *HOOKED, "--json", "-o", tmp_path]
     shell = cleanup.enter_context(Job("sh", "-c", 'trap : INT; "$@" | (trap "" INT; cat)', "sh", *command, ready=None))
-    daemon.wait_for(child, "attached")
+    wait_until(lambda: daemon.target(child))
     second, late_child = start(named), int(first.ask("fork"))
-    for pid in (second.pid, late_child):
-        daemon.wait_for(pid, "attached")
+    wait_until(lambda: daemon.target(second.pid) and daemon.target(late_child))
     second.ask("call 7")
     os.killpg(shell.pid, signal.SIGINT)
 

@@ -11,7 +11,7 @@ static int rank;
 static char fault[32], whose[32];
 static double size;
 static long stop_at;
-static void *volatile kept;
+static void **kept;  // a list
 
 static void read_orders(void) {
     FILE *file = fopen("orders", "r");
@@ -39,7 +39,16 @@ __attribute__((noinline)) void spin_for_ever(void) {
 
 static void misbehave(void) {
     if (has("straggler")) usleep(size * 1e6);
-    if (has("leak")) kept = memset(malloc(size), 1, size);
+    if (has("leak")) {
+        void **block = memset(malloc(size), 1, size);
+        *block = kept;
+        kept = block;
+    }
+    while (kept && !has("leak")) {
+        void **next = *kept;
+        free(kept);
+        kept = next;
+    }
     if (has("hang") || has("spin")) tell("stuck", fault);
     for (; has("hang"); read_orders()) usleep(200000);
     spin_for_ever();
