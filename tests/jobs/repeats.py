@@ -21,6 +21,7 @@ FAULTS = {
         ("hang", "hang", [1]),
         ("stuck_loader", "hang", [1]),
     ],
+    "spawn": [("none", "healthy", [0]), ("straggler", "straggler", [0.06]), ("hang", "hang", [1])],
     "mpi": [
         ("none", "healthy", [0]),
         ("straggler", "straggler", [0.015, 0.06, 0.3]),
@@ -42,11 +43,11 @@ def repeat(daemon, job, kind, case, runs):
         right = (found["verdict"], [each["rank"] for each in culprits]) == (verdict, [rank] * (fault != "none"))
         right &= all(each["rank"] == rank for finding in found["also"] for each in finding["culprits"])
         tally["right"] += right
-        if kind == "ddp" and right and culprits:
+        if kind != "mpi" and right and culprits:
             tally["line"] += culprits[0]["where"] == planted_line(fault)
         if not right:
             print(f"wrong: {kind} {case} in rank {rank}:", json.dumps(found | {"targets": []}), file=sys.stderr)
-    line = tally["line"] if kind == "ddp" and fault != "none" else "-"
+    line = tally["line"] if kind != "mpi" and fault != "none" else "-"
     print(f"| {kind} | {fault} | {size} | {verdict} | {tally['right']}/{runs} | {line} |", flush=True)
     return tally["right"] == runs
 

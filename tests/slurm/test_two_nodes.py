@@ -16,10 +16,16 @@ pytestmark = [pytest.mark.slurm, pytest.mark.timeout(900)]
 
 PROGRAM = TARGETS / "ddp_job.py"
 STEPS = {
-    "torchrun": f"srun --ntasks-per-node 1 sh -c 'exec {sys.executable} -m torch.distributed.run --nnodes 2 "
+    "torchrun": f"srun --ntasks 2 --ntasks-per-node 1 sh -c 'exec {sys.executable} -m torch.distributed.run --nnodes 2 "
     f"--nproc-per-node 2 --node-rank $SLURM_NODEID --master-addr node1 {PROGRAM} $0' $1",
     "srun": f"srun --ntasks-per-node 2 {sys.executable} {PROGRAM} $1",
 }
+
+
+class BatchJob(Ranks):
+    def check_alive(self):
+        for output in self.folder.glob("slurm-*.out"):
+            assert "srun: error" not in output.read_text(), output.read_text()
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +38,7 @@ def cluster(tmp_path_factory):
 def submit(cluster, launcher, folder, *variables):
     script = cluster.folder / "job.sh"
     script.write_text(f"#!/bin/sh\nexport MASTER_ADDR=node1 MASTER_PORT=29500\n{STEPS[launcher]}\n")
-    options = ("--parsable", "--nodes", 2, "--ntasks-per-node", 2)
+    options = ("--parsable", "--output", folder / "slurm-%j.out", "--nodes", 2, "--ntasks-per-node", 2)
     return cluster.run("env", "GLOO_SOCKET_IFNAME=cable", *variables, "sbatch", *options, script, folder).strip()
 
 
@@ -44,7 +50,7 @@ def diagnose(path):
 
 @pytest.mark.parametrize("launcher", STEPS)
 def test_one_file_a_host_and_one_verdict(cluster, tmp_path, launcher):
-    ranks = Ranks(tmp_path / "job", 4)
+    ranks = BatchJob(tmp_path / "job", 4)
     job = submit(cluster, launcher, ranks.folder)
     ranks.advance(30)
 
@@ -70,7 +76,7 @@ def test_one_file_a_host_and_one_verdict(cluster, tmp_path, launcher):
     assert diagnose(tmp_path / "hang" / "node1.attachd")[1] == ("hang", [])
 
     step, weights = ranks.finish()
-    alone = Ranks(tmp_path / "alone", 4)
+    alone = BatchJob(tmp_path / "alone", 4)
     alone.order(stop_at=step)
     submit(cluster, launcher, alone.folder, "DEVICE_SECONDS=0")
     assert alone.finish(step)[1] == weights

@@ -86,15 +86,19 @@ class ParallelJob(Ranks):
         rigs.root()  # Yama hides grandchildren from anyone else
         super().__init__(folder, count)
         self.order(stop_at=stop_at)
-        if kind == "ddp":
-            rigs.module("torch")
-            launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", count]
-            command = [*launcher, "--master-addr", "127.0.0.1", "--master-port", free_port(), TARGETS / "ddp_job.py"]
-            env |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-        else:
+        if kind == "mpi":
             launcher = [rigs.program("mpirun", "openmpi-bin"), "--oversubscribe", "--bind-to", "none", "-n", count]
             command = [*launcher, build("mpi_job", toolchain="mpicc")]
             env |= rigs.MPI_ENVIRONMENT | {"OMPI_MCA_mpi_yield_when_idle": "1"}
+        else:
+            rigs.module("torch")
+            port = free_port()
+            env |= {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
+            launcher = ["-m", "torch.distributed.run", "--nproc-per-node", count]
+            launcher += ["--master-addr", "127.0.0.1", "--master-port", port]
+            if kind == "spawn":
+                launcher, env = [], env | {"SPAWN": count, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
+            command = [sys.executable, *launcher, TARGETS / "ddp_job.py"]
         self.launcher = Job(*command, folder, env={name: str(value) for name, value in env.items()}, ready=None)
         self.pid = self.launcher.pid
 

@@ -14,10 +14,10 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-FOLDER, RANK = Path(sys.argv[1]), int(os.environ["RANK"])
+FOLDER = Path(sys.argv[1])
 DEVICE_SECONDS = float(os.environ.get("DEVICE_SECONDS", 0.03))
 WIDTH = int(os.environ.get("WIDTH", 64))
-kept = []
+RANK, kept = None, []
 
 
 def orders():
@@ -65,14 +65,18 @@ def misbehave():
         time.sleep(0.2)  # planted: hang
 
 
-def main():
+def main(rank, size):
+    global RANK
+    RANK = rank
     torch.set_num_threads(1)
     torch.manual_seed(0)
-    dist.init_process_group("gloo")
+    dist.init_process_group("gloo", rank=rank, world_size=size)
     layers = torch.nn.Sequential(torch.nn.Linear(WIDTH, WIDTH), torch.nn.ReLU(), torch.nn.Linear(WIDTH, 8))
     model = torch.nn.parallel.DistributedDataParallel(layers)
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
-    for step, batch in enumerate(torch.utils.data.DataLoader(Samples(), num_workers=1), 1):
+    for step, batch in enumerate(
+        torch.utils.data.DataLoader(Samples(), num_workers=1, multiprocessing_context="fork"), 1
+    ):
         optimizer.zero_grad()
         loss = (model(batch) - 1).square().mean()
         time.sleep(DEVICE_SECONDS)  # stands for a GPU's work
@@ -86,4 +90,9 @@ def main():
     dist.destroy_process_group()
 
 
-main()
+if __name__ == "__main__":
+    if spawned := int(os.environ.get("SPAWN", 0)):
+        torch.multiprocessing.spawn(main, (spawned,), spawned)
+    else:
+        names = ("RANK", "WORLD_SIZE") if "RANK" in os.environ else ("SLURM_PROCID", "SLURM_NTASKS")
+        main(*(int(os.environ[name]) for name in names))

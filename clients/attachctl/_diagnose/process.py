@@ -32,6 +32,7 @@ class Observed:
     # From the client's samples
     profile: Profile = field(default_factory=Profile)
     usage: NDArray[np.float64] = field(default_factory=lambda: np.zeros((0, 4)))
+    spawn_index: int | None = None
     state: str = ""
     sleeps_in: str = ""
     locked: bool = False
@@ -66,6 +67,7 @@ class Observed:
         match note["kind"]:
             case "stacks":
                 self.profile.add(note)
+                self.spawn_index = int(note["spawn_index"]) if "spawn_index" in note else self.spawn_index
             case "usage":
                 rows = np.array([list(map(int, row[:4])) for row in note["samples"]], np.uint64)
                 self.usage = rows.reshape(-1, 4).astype(np.float64)

@@ -28,7 +28,7 @@ def diagnose(recordings: Iterable[tuple[str, BinaryIO]], notes: Sequence[Chunk] 
 
 
 def judge(processes: list[Observed], damage: list[str]) -> Diagnosis:
-    jobs = list(jobs_among(processes))
+    jobs = jobs_among(processes)
     findings = [finding for job in jobs for finding in _findings(job)]
     first, *others = sorted(findings, key=lambda finding: _GRAVEST_FIRST.index(finding["verdict"])) or [
         _inconclusive("No process that does a job's work was watched; select the ranks, or use --tree.")
@@ -102,6 +102,8 @@ def _signs_of_health(job: Job) -> Iterator[str]:
 def _caveats(job: Job) -> Iterator[str]:
     if job.unseen:
         yield f"Watched {len(job.ranks)} of the job's {len(job.ranks) + job.unseen} ranks."
+    if all(rank.spawn_index is not None for rank in job.ranks):
+        yield "Ranks are numbered as torch.multiprocessing.spawn numbers its children, from 0 on each host."
     if any(rank.uses_nccl for rank in job.ranks):
         yield "With NCCL, a collective wait is any wait for the GPU, so a GPU that is itself slow does not stand out."
     for rank in job.ranks:

@@ -11,7 +11,7 @@ _MAX_NAMED = 8
 def names(processes: Sequence[Observed]) -> str:
     shown = processes[:_MAX_NAMED]
     more = f" and {len(processes) - len(shown)} more" if len(processes) > len(shown) else ""
-    if len(shown) > 1 and all(process.role == "rank" for process in shown):
+    if len(shown) > 1 and all(process.role == "rank" and process.rank is not None for process in shown):
         return f"ranks {', '.join(str(process.rank) for process in shown)}{more}"
     return ", ".join(map(str, shown)) + more
 

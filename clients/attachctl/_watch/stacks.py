@@ -16,8 +16,10 @@ from itertools import takewhile
 from attachd.process import procfs
 from attachd.protocol.framing import Json
 
+_SPAWN = "/torch/multiprocessing/spawn.py"
 _PR_SET_PDEATHSIG = 1
 _STOP_SECONDS = 5
+_DUMP_ATTEMPTS = 5
 _MAX_STACKS = 2000
 _MAX_DEPTH = 128
 _MAX_CHARACTERS = 1024
@@ -40,9 +42,7 @@ class StackSampler:
         self._pid = pid
         self._spy: subprocess.Popen[bytes] | None = None
         self._failure = "py-spy is missing; run `pip install py-spy`"
-        # Ours first: under sudo, the folder that pip put it in is seldom on the path.
-        program = shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
-        if not program:
+        if not (program := _py_spy()):
             return
         try:
             self._profile, self._said = tempfile.TemporaryFile(), tempfile.TemporaryFile()  # noqa: SIM115
@@ -81,6 +81,28 @@ class StackSampler:
                 self._said.seek(0)
                 said = self._said.read(_MAX_CHARACTERS).decode(errors="replace").strip().partition("\n")[0]
                 return note | {"error": f"py-spy: {said.removeprefix('Error: ') or 'it took no sample'}"}
+
+
+def is_spawned_rank(note: Json) -> bool:
+    functions = {function for _, _, function in note.get("frames", ())}
+    return "_wrap" in functions and "_worker_loop" not in functions
+
+
+def spawn_index(pid: int) -> int | None:
+    """The number that torch.multiprocessing.spawn gave a child. It is an argument, and in no environment."""
+    command = [_py_spy() or "", "dump", "--nonblocking", "--json", "--locals", "--full-filenames", "--pid", str(pid)]
+    for _ in range(_DUMP_ATTEMPTS):  # a stack that changes while it is read makes one fail
+        with suppress(OSError, subprocess.SubprocessError, ValueError, LookupError, TypeError):
+            threads = json.loads(subprocess.check_output(command, stderr=subprocess.DEVNULL, timeout=_STOP_SECONDS))
+            for frame in (frame for thread in threads for frame in thread["frames"]):
+                if frame["filename"].endswith(_SPAWN) and frame["name"] == "_wrap":
+                    return int({each["name"]: each["repr"] for each in frame["locals"]}["i"])
+    return None
+
+
+def _py_spy() -> str | None:
+    """Ours first: under sudo, the folder that pip put it in is seldom on the path."""
+    return shutil.which("py-spy", path=sysconfig.get_path("scripts")) or shutil.which("py-spy")
 
 
 def _end_with_parent() -> None:

@@ -9,7 +9,7 @@ from attachctl._display import role_and_rank
 from attachctl._types import Target
 from attachctl._watch import usage
 from attachctl._watch.native import NativeSampler
-from attachctl._watch.stacks import StackSampler, runs_python
+from attachctl._watch.stacks import StackSampler, is_spawned_rank, runs_python, spawn_index
 from attachd.protocol.framing import Json
 
 MAX_SAMPLERS = 64
@@ -44,6 +44,10 @@ class Watcher:
             sampler.stop()
         for recording in list(self._samplers):
             self._collect(recording)
+        for recording, target in self._living.items():
+            for note in filter(is_spawned_rank, self.notes[recording][-1:]):
+                if _role(target) != "rank" and (index := spawn_index(target["pid"])) is not None:
+                    note["spawn_index"] = index
         self._sample_spinning_threads()
         for recording, samples in self._usage.items():
             condition = usage.condition(self._living[recording]["pid"]) if recording in self._living else {}
