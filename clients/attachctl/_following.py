@@ -11,7 +11,9 @@ from attachctl._types import Target
 from attachctl._what import attach_as_asked
 from attachd.protocol import MAX_SECONDS
 
-_RESCAN_SECONDS = 1
+_REFRESH_SECONDS, _RESCAN_SECONDS = 0.2, 1
+# A newcomer may exit, or be reached by the daemon first.
+_RACES = ("NoSuchProcess", "AlreadyAttached", "OperationInProgress")
 _SPARE_SECONDS = 60
 
 
@@ -35,7 +37,7 @@ class Following:
         self._remember(self._borrowed)
         followed = {target["pid"] for target in self._borrowed if target.get("root") or not chosen.tree}
         self._attach([pid for pid in chosen.pids if pid not in followed])
-        self._scanned_at = time.monotonic()
+        self._listed_at = self._scanned_at = time.monotonic()
 
     @property
     def targets(self) -> list[Target]:
@@ -69,22 +71,25 @@ class Following:
             self._remember(self._client.detach(pids))
         return self.targets
 
-    def _attach(self, pids: list[int]) -> None:
+    def _attach(self, pids: list[int], harmless: tuple[str, ...] = ()) -> None:
         if not pids:
             return
         tree = self._chosen.tree
         targets = attach_as_asked(self._client, pids, self._arguments, until_closed=True, tree=tree)
         self._roots.update(pids if tree else ())
         borrowed = {target["pid"] for target in self._borrowed}
+        targets = [target for target in targets if not target["error"] or target["error"]["name"] not in harmless]
         self._remember([target for target in targets if target["pid"] not in borrowed])
 
     def _refresh(self) -> None:
-        self._listed()
+        if time.monotonic() - self._listed_at >= _REFRESH_SECONDS:
+            self._listed()
+            self._listed_at = time.monotonic()
         if self._chosen.selector and time.monotonic() - self._scanned_at >= _RESCAN_SECONDS:
             from attachctl._selectors import topmost
 
             covered = {target["pid"] for target in self.targets if target["state"] != "exited"}
-            self._attach(topmost(self._chosen.selector.find(), covered))
+            self._attach(topmost(self._chosen.selector.find(), covered), _RACES)
             self._scanned_at = time.monotonic()
 
     def _listed(self) -> list[Target]:

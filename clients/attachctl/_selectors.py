@@ -26,6 +26,15 @@ class Selector:
         self.description = f"--{option} {value}"
         tests = {"name": _by_name, "cgroup": _by_cgroup, "container": _by_container, "slurm-job": _by_slurm_job}
         self._matches = tests[option](value)
+        self._is_slurm_job = option == "slurm-job"
+
+    def shortfall(self, pids: list[int]) -> str | None:
+        """Given --ntasks-per-node alone, srun may start us on one node, however many the job has."""
+        counts = (environment_of(pid).get("SLURM_JOB_NUM_NODES", "") for pid in pids if self._is_slurm_job)
+        nodes = max((int(count) for count in counts if re.fullmatch("[0-9]{1,9}", count)), default=1)
+        if nodes > 1 and os.environ.get("SLURM_STEP_NUM_NODES") == "1":
+            return f"this runs on 1 of the job's {nodes} nodes; for all of them, give srun --nodes {nodes}"
+        return None
 
     def find(self) -> list[int]:
         """Of a user who is not root, their own processes, unless none of them matches."""

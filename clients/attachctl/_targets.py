@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from attachctl._arguments import Gather, pids
 from attachctl._commands import UsageError
+from attachctl._display import complain
 from attachctl._types import Target
 from attachd.protocol.errors import NoSuchProcess
 
@@ -64,4 +65,6 @@ def targets_of(arguments: argparse.Namespace) -> Targets:
     selector = Selector(*given[0])
     if not (found := selector.find()):
         raise NoSuchProcess(f"no process on this host matches {selector.description}; check it, and where the job runs")
+    if shortfall := selector.shortfall(found):
+        complain(shortfall)
     return Targets(topmost(found, set()), True, selector)

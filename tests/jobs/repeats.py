@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.support.daemons import Daemon
+from tests.support.jobs import wait_until
 from tests.support.parallel_jobs import ParallelJob, planted_line, undisturbed_weights
 
 KIB, MIB = 1 << 10, 1 << 20
@@ -38,7 +39,10 @@ def repeat(daemon, job, kind, case, runs):
     for run in range(runs):
         rank = run % job.count
         with job.fault(fault, rank, size):
-            found = daemon.json("diagnose", job.pid, "--trust-seccomp")
+            result = daemon.run("diagnose", job.pid, "--trust-seccomp", "--json")
+        print(result.stderr, end="", file=sys.stderr)
+        wait_until(lambda: not daemon.journals())
+        found = json.loads(result.stdout)
         culprits = found["culprits"]
         right = (found["verdict"], [each["rank"] for each in culprits]) == (verdict, [rank] * (fault != "none"))
         right &= all(each["rank"] == rank for finding in found["also"] for each in finding["culprits"])

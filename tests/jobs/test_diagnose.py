@@ -3,10 +3,12 @@
 import json
 import os
 import signal
+import time
 
 import pytest
 
-from tests.support.jobs import traces_of_attachd, wait_until
+from tests.support.daemons import ATTACHCTL
+from tests.support.jobs import Job, traces_of_attachd, wait_until
 from tests.support.parallel_jobs import ParallelJob, planted_line, undisturbed_weights
 
 WATCH = ("--for", "2s", "--trust-seccomp")
@@ -101,6 +103,23 @@ class TestOpenMpi(Cases):
         with job.fault("spin", 2):
             verdict, [(rank, where)] = verdict_of(diagnose())
         assert (verdict, rank) == ("hang", 2) and where.startswith("spin_for_ever+")
+
+    def test_a_hang_that_begins_during_the_watch(self, daemon, job, cleanup):
+        def has_waited(seconds):
+            return any(call["elapsed_ns"] > seconds * 1e9 for call in daemon.inspect(job.pids[0])["in_flight"])
+
+        began, options = time.monotonic(), ("--socket", daemon.socket, "--trust-seccomp", "--json", "--for", "5m")
+        client = cleanup.enter_context(Job(*ATTACHCTL, "diagnose", job.pid, *options, ready=None))
+        wait_until(lambda: all((daemon.target(pid) or {}).get("state") == "attached" for pid in job.pids))
+        job.advance(15)
+        with job.fault("hang", 1):
+            enough = max(2, 1.2 * (time.monotonic() - began))
+            wait_until(lambda: has_waited(enough))
+            client.process.send_signal(signal.SIGINT)
+            found = json.loads(client.line())
+        assert (found["verdict"], [each["rank"] for each in found["culprits"]]) == ("hang", [1]), found["evidence"]
+        assert "Waiting in MPI_Allreduce: ranks 0, 2." in found["evidence"]
+        wait_until(lambda: not any(map(traces_of_attachd, job.pids)))
 
     def test_a_rank_that_is_stopped_in_a_job_that_is_attached_already(self, daemon, job, diagnose):
         daemon.json("attach", job.pid, "--tree", "--trust-seccomp")

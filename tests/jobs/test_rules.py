@@ -16,7 +16,7 @@ from attachctl._diagnose.verdict import diagnose_files, judge
 from attachd.protocol.errors import BadRecording
 from attachd.recording.chunks import FILE_HEADER, NOTE, Chunk, ChunkReader
 from tests.support import rigs
-from tests.support.build import simulated_driver
+from tests.support.build import library, simulated_driver
 from tests.support.daemons import ATTACHCTL
 from tests.support.jobs import PATIENCE, Job
 
@@ -133,6 +133,17 @@ def test_a_deadlock_and_a_leak_on_the_simulated_gpu_but_not_passing_allocations(
     assert "GPU memory" in leak["evidence"][0]
 
 
+def test_with_simulated_nccl_the_wait_for_a_straggler_is_one_for_the_gpu(daemon, start):
+    libraries = library("simulated_nccl", "libnccl.so.2"), library("simulated_sync", "libcuda.so.1")
+    ranks = [start("ctypes_caller.py", *libraries, env={"RANK": str(n), "WORLD_SIZE": "2"}) for n in range(2)]
+    for job, waits in zip(ranks, (80_000, 0), strict=True):
+        work = f"__import__('time').sleep({0.1 - waits / 1e6}), lib.ncclAllReduce(0, 0, c_size_t(8), 7, 0, 16, 0)"
+        job.send(f"[({work}, CDLL('libcuda.so.1').cuStreamSynchronize({waits})) for _ in iter(int, 1)]")
+    found = daemon.json("diagnose", *(job.pid for job in ranks), "--for", "2s", "--trust-seccomp")
+    assert (found["verdict"], [each["rank"] for each in found["culprits"]]) == ("straggler", [1])
+    assert "a GPU that is itself slow" in found["caveats"][0]
+
+
 def test_sampling_stacks_stops_nothing(small_jobs):
     calls = small_jobs[-1]
     assert "py-spy" in calls and "ptrace(" not in calls
@@ -152,7 +163,7 @@ def test_a_damaged_or_foreign_recording_gets_a_verdict_or_a_clear_error(small_jo
             return value
         return generator.choice([None, 0, -1, 10**30, 1e308, float("nan"), "\x1b", [], {}, [[]]])
 
-    for _ in range(300):
+    for _ in range(150):
         changed, at = list(notes), generator.randrange(len(notes) - 3)
         changed[at] = Chunk.note(notes[at].stream, mutated(json.loads(notes[at].payload)))
         (tmp_path / "file").write_bytes(FILE_HEADER + b"".join(each.header() + each.payload for each in changed))

@@ -55,12 +55,17 @@ def test_one_file_a_host_and_one_verdict(cluster, tmp_path, launcher):
     ranks.advance(30)
 
     def record(name):
-        on_each_node = ("srun", "--overlap", "--jobid", job, "--ntasks-per-node", 1)
+        on_each_node = ("srun", "--overlap", "--jobid", job, "--nodes", 2, "--ntasks-per-node", 1)
         cluster.run(
             *on_each_node, *ATTACHCTL, "record", "--slurm-job", job, "--for", "10s", "-o", f"{tmp_path / name}/"
         )
         assert sorted(path.name for path in (tmp_path / name).iterdir()) == ["node1.attachd", "node2.attachd"]
         return tmp_path / name
+
+    on_one_node = (
+        f"srun --overlap --jobid {job} --nodes 1 --ntasks 1 {' '.join(ATTACHCTL)} detach --slurm-job {job} 2>&1"
+    )
+    assert "give srun --nodes 2" in cluster.run("sh", "-c", on_one_node)
 
     found, verdict = diagnose(record("healthy"))
     assert verdict == ("healthy", [])

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
     if not files:
         return _watch(arguments)
     for_a_job = (arguments.tree, arguments.seconds, arguments.output, arguments.probes, arguments.funcs)
-    if len(files) < len(arguments.subjects) or selectors_in(arguments) or any(for_a_job):
+    if len(files) < len(arguments.subjects) or selectors_in(arguments) or any(for_a_job) or arguments.lib:
         remedy = "give recordings alone" if os.path.exists(files[0]) else "to find a job by its name, use --name"
         raise UsageError(f"{files[0]!r} is not a PID, and the other arguments are for a running job; {remedy}")
     from attachctl._diagnose.verdict import diagnose_files  # numpy takes longer to import than an attach takes

@@ -10,7 +10,7 @@ from attachctl._diagnose.types import Finding
 from attachctl._diagnose.wording import names, place, ranks_count
 from attachctl._display import time_span
 
-MIN_QUIET_NS = 1_500_000_000
+MIN_QUIET_NS, _AMPLE_QUIET_NS = 1_500_000_000, 60_000_000_000
 # Progress that stops during the watch must have been brisk, or this may be one slow step.
 _MIN_EARLIER_COLLECTIVES = 2 * PARTS
 _WAITING_LIBRARIES = re.compile(
@@ -24,7 +24,7 @@ def find_hang(job: Job) -> Finding | None:
     quiet_ns = min(rank.to_ns - max(rank.last_collective_ns, rank.from_ns) for rank in job.ranks)
     span_ns = min(rank.span_ns for rank in job.ranks)
     earlier = max(rank.collectives for rank in job.ranks)
-    if quiet_ns < max(MIN_QUIET_NS, span_ns / 2) or 0 < earlier < _MIN_EARLIER_COLLECTIVES:
+    if quiet_ns < min(max(MIN_QUIET_NS, span_ns / 2), _AMPLE_QUIET_NS) or 0 < earlier < _MIN_EARLIER_COLLECTIVES:
         return None
     signs = {rank: sign for rank in job.ranks if (sign := waits_for_peers(rank, quiet_ns))}
     outside = [rank for rank in job.ranks if rank not in signs]

@@ -23,6 +23,7 @@ _LOADERS = re.compile(
     r"/(torch/utils/data|tensorflow/python/data)/|-packages/(torchdata|nvidia/dali|ray/data|grain|webdataset|datasets)/"
 )
 _QUEUES = re.compile(r"/python[0-9.]+t?/(queue|multiprocessing/queues)\.py$")
+_MIN_UNMOVED_SAMPLES = 10
 _HANDING_OVER = "/torch/multiprocessing/reductions.py"
 _LOADER_WORKER = "/torch/utils/data/_utils/worker.py"
 _FETCHING = "/torch/utils/data/_utils/fetch.py"
@@ -84,6 +85,8 @@ class Profile:
         carried = self.unmoved_ns if (stacks[0][0], unmoved) == (self.last, samples) else 0
         self.last = stacks[0][0]
         self.unmoved_ns = carried + (int(note["to_ns"]) - int(note["from_ns"])) * unmoved / samples
+        if unmoved < _MIN_UNMOVED_SAMPLES:
+            self.unmoved_ns = carried
         for stack, count in stacks:
             self.counts[stack] += count
 

@@ -13,6 +13,8 @@ _TICK_SECONDS = 0.1
 def watch(job: Following, seconds: float | None, interrupts: Interrupts, *, sample: bool) -> list[Chunk]:
     """Returns the notes that the samples make."""
     with Watcher() if sample else nullcontext() as watcher, Progress(seconds) as progress:
+        if watcher:
+            watcher.start(job.targets)
         for elapsed in job.ticks(_TICK_SECONDS, interrupts):
             if watcher:
                 watcher.watch(job.targets)

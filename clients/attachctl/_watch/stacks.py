@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -50,7 +51,7 @@ class StackSampler:
             self._spy = subprocess.Popen(
                 [*command, "--pid", str(pid), "--rate", str(rate), "--output", f"/dev/fd/{self._profile.fileno()}"],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
+                stdout=self._said,
                 stderr=self._said,
                 pass_fds=[self._profile.fileno()],
                 start_new_session=True,
@@ -58,6 +59,10 @@ class StackSampler:
             )
         except OSError as error:
             self._failure = f"py-spy did not start: {error.strerror}"
+
+    def is_starting(self) -> bool:
+        """py-spy first reads the interpreter's symbols, and then says that it has begun."""
+        return self._spy is not None and self._spy.poll() is None and not os.fstat(self._said.fileno()).st_size
 
     def stop(self) -> None:
         if not self._ended_ns:
@@ -79,8 +84,10 @@ class StackSampler:
                 return note | _main_thread(json.load(self._profile), self._pid)
             except (ValueError, LookupError, TypeError):
                 self._said.seek(0)
-                said = self._said.read(_MAX_CHARACTERS).decode(errors="replace").strip().partition("\n")[0]
-                return note | {"error": f"py-spy: {said.removeprefix('Error: ') or 'it took no sample'}"}
+                said = re.search("^Error: (.*)", self._said.read(_MAX_CHARACTERS).decode(errors="replace"), re.M)
+                cause = said[1] if said else "it took no sample"
+                remedy = "; try as root" if os.geteuid() else ""
+                return note | {"error": f"py-spy: {cause}{remedy}"}
 
 
 def is_spawned_rank(note: Json) -> bool:

@@ -16,6 +16,7 @@ MAX_SAMPLERS = 64
 _RANK_RATE, _WORKER_RATE, _GROWING_RATE = 100, 25, 500
 # py-spy holds every sample until it ends.
 _SAMPLER_NS = 60_000_000_000
+_START_SECONDS = 10
 _MAX_USAGE_SAMPLES = 2000
 _BUSY_SHARE, _BUSY_SPAN_NS = 0.1, 1_000_000_000
 # How long to wait for samples of a spinning thread. They matter only if the job hangs.
@@ -52,6 +53,16 @@ class Watcher:
         for recording, samples in self._usage.items():
             condition = usage.condition(self._living[recording]["pid"]) if recording in self._living else {}
             self.notes[recording].append({"kind": "usage", "samples": samples, **condition})
+
+    def start(self, targets: list[Target]) -> None:
+        """Returns once stacks are being sampled, which on a busy host could take much of a short watch."""
+        self.watch(targets)
+        deadline = time.monotonic() + _START_SECONDS
+        while any(sampler.is_starting() for sampler in self._samplers.values()) and time.monotonic() < deadline:
+            time.sleep(0.01)
+        self._usage.clear()
+        for sampler in self._samplers.values():
+            sampler.began_ns = time.monotonic_ns()
 
     def watch(self, targets: list[Target]) -> None:
         attached = {t["recording"]: t for t in targets if t["recording"] and t["state"] == "attached"}
