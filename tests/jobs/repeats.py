@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 import tempfile
 from collections import Counter
@@ -52,7 +53,10 @@ def repeat(daemon, job, kind, case, runs):
         if not right:
             print(f"wrong: {kind} {case} in rank {rank}:", json.dumps(found | {"targets": []}), file=sys.stderr)
     line = tally["line"] if kind != "mpi" and fault != "none" else "-"
-    print(f"| {kind} | {fault} | {size} | {verdict} | {tally['right']}/{runs} | {line} |", flush=True)
+    print(
+        f"| {kind} | {fault} | {size} | {verdict} | {tally['right']}/{runs} | {line} | {os.getloadavg()[0]:.0f} |",
+        flush=True,
+    )
     return tally["right"] == runs
 
 
@@ -63,7 +67,7 @@ def main():
     parser.add_argument("--job", choices=FAULTS, action="append")
     parser.add_argument("--fault", action="append")
     arguments, results = parser.parse_args(), []
-    print("| Job | Fault | Size | Verdict | Right, with the rank | Right line |\n|---|---|---|---|---|---|")
+    print("| Job | Fault | Size | Verdict | Right, with the rank | Right line | Load |\n|---|---|---|---|---|---|---|")
     for kind in arguments.job or FAULTS:
         with tempfile.TemporaryDirectory() as folder, Daemon() as daemon:
             with ParallelJob(kind, Path(folder, "watched"), arguments.ranks) as job:

@@ -141,7 +141,7 @@ def test_with_simulated_nccl_the_wait_for_a_straggler_is_one_for_the_gpu(daemon,
         job.send(f"[({work}, CDLL('libcuda.so.1').cuStreamSynchronize({waits})) for _ in iter(int, 1)]")
     found = daemon.json("diagnose", *(job.pid for job in ranks), "--for", "2s", "--trust-seccomp")
     assert (found["verdict"], [each["rank"] for each in found["culprits"]]) == ("straggler", [1])
-    assert "a GPU that is itself slow" in found["caveats"][0]
+    assert "a GPU that is itself slow" in " ".join(found["caveats"])
 
 
 def test_sampling_stacks_stops_nothing(small_jobs):

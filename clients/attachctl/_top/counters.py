@@ -1,5 +1,6 @@
 """Running totals of one attachment, from the tail of its recording."""
 
+import os
 import time
 from collections import Counter
 from typing import BinaryIO
@@ -10,6 +11,8 @@ from attachctl._memory import MemoryAccounts
 from attachctl._names import demangled
 from attachd.recording.events import Events
 from attachd.recording.reader import Reader, Stream
+
+_ALWAYS_READ_BYTES = 1 << 20
 
 
 class Counters:
@@ -34,11 +37,13 @@ class Counters:
         for counter in (self.calls, self.nanoseconds, self.bytes, self._handles):
             counter.clear()
         deadline, self.is_behind = time.monotonic() + seconds, False
+        size = os.fstat(self._file.fileno()).st_size
         self._file.seek(self._reader.whole_bytes)  # the last chunk may have been half written
         for stream, events in self._reader.batches():
             self._add(stream, events)
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline and size - self._reader.whole_bytes > _ALWAYS_READ_BYTES:
                 self.is_behind = True
+            if self.is_behind or self._reader.whole_bytes >= size:
                 break
 
     def kernels(self) -> Counter[str]:

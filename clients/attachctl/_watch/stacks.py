@@ -54,7 +54,7 @@ class StackSampler:
                 stdout=self._said,
                 stderr=self._said,
                 pass_fds=[self._profile.fileno()],
-                start_new_session=True,
+                process_group=0,  # out of Ctrl-C's reach
                 preexec_fn=_end_with_parent,
             )
         except OSError as error:
