@@ -61,6 +61,12 @@ def read_auxv(directory: str) -> dict[int, int]:
     return dict(struct.iter_unpack("<QQ", raw[: len(raw) // 16 * 16]))
 
 
+def read_environment(directory: str) -> dict[bytes, bytes]:
+    """As the program was started with it."""
+    pairs = (entry.partition(b"=") for entry in read(f"{directory}/environ").split(b"\0"))
+    return {name: value for name, _, value in pairs}
+
+
 def capabilities(status: dict[str, str]) -> int:
     return int(status["CapEff"], 16)
 

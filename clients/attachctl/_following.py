@@ -26,7 +26,7 @@ class Following:
     def __init__(self, client: Client, chosen: Targets, arguments: argparse.Namespace, *, borrow: bool = False) -> None:
         self._client, self._chosen, self._seconds = client, chosen, arguments.seconds
         # A watch starts once all are attached, so the daemon's own limit, for a client that stalls, comes later.
-        limit = self._seconds and min(self._seconds + _SPARE_SECONDS * borrow, MAX_SECONDS)
+        limit = self._seconds and min(self._seconds + _SPARE_SECONDS, MAX_SECONDS)
         self._arguments = argparse.Namespace(**vars(arguments) | {"seconds": limit})
         self._known: dict[str | int, Target] = {}  # by recording; by PID if it was refused
         self._roots: set[int] = set()

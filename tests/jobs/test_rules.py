@@ -68,6 +68,11 @@ CASES = {
     "every loader is slow": ([rank(n, 0.05, data=0.5) for n in range(3)], "slow_data", [0, 1, 2]),
     "late through its loader": ([rank(0, 0.25), rank(1, 0.03, data=0.2), rank(2, 0.25)], "slow_data", [1]),
     "too short": ([rank(n, 0.1, to_ns=SPAN // 10) for n in range(3)], "inconclusive", []),
+    "one host watched briefly": (
+        [rank(0, 0.1, host="b", to_ns=2 * SPAN // 5), rank(1, 0.6), rank(2, 0.6)],
+        "straggler",
+        [0],
+    ),
     "steady growth": (growing(0, 2, 3, 5, 7), "leak", [1]),
     "a cache that fills": (growing(0, 40, 60, 61, 61), "healthy", []),
     "one allocation": (growing(0, 0, 500, 500, 500), "healthy", []),

@@ -12,9 +12,8 @@ from attachctl._following import Following
 from attachctl._output import output_for
 from attachctl._progress import Interrupts
 from attachctl._targets import HOW_TO_SELECT, add_selectors, selectors_in, targets_of
-from attachctl._watch.session import watch
+from attachctl._watch.session import keep, watch
 from attachctl._what import add_what
-from attachd.protocol.errors import Error
 
 _DEFAULT_SECONDS = 5
 
@@ -63,9 +62,4 @@ def _watch(arguments: argparse.Namespace) -> Outcome:
         outcome = Outcome.of_targets(targets)._replace(
             result={**diagnosis, "targets": targets}, lines=lambda: diagnosis_lines(diagnosis)
         )
-        try:
-            if output:
-                output.write(client._open(job.recordings), notes)
-        except Error as error:
-            return outcome.also_failing(error)
-        return outcome
+        return keep(output, client, job, notes, outcome)

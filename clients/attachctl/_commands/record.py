@@ -13,9 +13,8 @@ from attachctl._progress import Interrupts
 from attachctl._report import report_on
 from attachctl._report_text import report_lines
 from attachctl._targets import add_targets, targets_of
-from attachctl._watch.session import watch
+from attachctl._watch.session import keep, watch
 from attachctl._what import add_what
-from attachd.protocol.errors import Error
 from attachd.protocol.text import printable
 
 
@@ -41,9 +40,4 @@ def run(arguments: argparse.Namespace) -> Outcome:
         outcome = Outcome.of_targets(targets)._replace(
             result={**report, "targets": targets}, lines=lambda: [*target_lines(targets), "", *report_lines(report)]
         )
-        try:
-            if output:
-                output.write(client._open(job.recordings), notes)
-        except Error as error:
-            return outcome.also_failing(error)
-        return outcome
+        return keep(output, client, job, notes, outcome)

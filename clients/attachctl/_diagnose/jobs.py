@@ -69,8 +69,8 @@ def _ranks(members: list[Observed]) -> list[Observed]:
             or process.profile.share(is_supervisor) > 0.9
         )
     ]
-    longest = max((process.span_ns for process in candidates), default=0)
-    lasting = [process for process in candidates if process.span_ns > longest / 2]
+    longest = {process.host: process.span_ns for process in sorted(candidates, key=lambda process: process.span_ns)}
+    lasting = [process for process in candidates if process.span_ns > longest[process.host] / 2]
     named = [process for process in lasting if process.role == "rank" or process.last_collective_ns]
     if any(process.role == "rank" for process in named):
         return named

@@ -104,7 +104,7 @@ def _caveats(job: Job) -> Iterator[str]:
     if job.unseen:
         yield f"Watched {len(job.ranks)} of the job's {len(job.ranks) + job.unseen} ranks."
     if starved := [rank for rank in job.ranks if rank.cpu_shares()[1] > _STARVED_SHARE]:
-        yield f"Short of a CPU for over {_STARVED_SHARE:.0%} of the time, which can hide small faults: {names(starved)}."
+        yield f"Short of a CPU over {_STARVED_SHARE:.0%} of the time, which can hide small faults: {names(starved)}."
     if all(rank.spawn_index is not None for rank in job.ranks):
         yield "Ranks are numbered as torch.multiprocessing.spawn numbers its children, from 0 on each host."
     if any(rank.uses_nccl for rank in job.ranks):

@@ -1,10 +1,14 @@
-"""The wait that `record` and `diagnose` share."""
+"""What `record` and `diagnose` share: the wait, and keeping its recording."""
 
 from contextlib import nullcontext
 
+from attachctl._client import Client
+from attachctl._commands import Outcome
 from attachctl._following import Following
+from attachctl._output import Output
 from attachctl._progress import Interrupts, Progress
 from attachctl._watch.watcher import Watcher
+from attachd.protocol.errors import Error
 from attachd.recording.chunks import Chunk
 
 _TICK_SECONDS = 0.1
@@ -21,3 +25,13 @@ def watch(job: Following, seconds: float | None, interrupts: Interrupts, *, samp
             progress.show(elapsed, job.targets)
     notes = watcher.notes if watcher else {}
     return [Chunk.note(int(recording, 16), note) for recording in notes for note in notes[recording]]
+
+
+def keep(output: Output | None, client: Client, job: Following, notes: list[Chunk], outcome: Outcome) -> Outcome:
+    """A file that cannot be written does not cost the answer."""
+    try:
+        if output:
+            output.write(client._open(job.recordings), notes)
+    except Error as error:
+        return outcome.also_failing(error)
+    return outcome
