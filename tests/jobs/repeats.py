@@ -2,10 +2,11 @@
 
 import argparse
 import json
-import os
 import sys
 import tempfile
+import time
 from collections import Counter
+from itertools import product
 from pathlib import Path
 
 from tests.support.daemons import Daemon
@@ -34,50 +35,56 @@ FAULTS = {
 }
 
 
-def repeat(daemon, job, kind, case, runs):
+def try_once(daemon, job, case, rank):
+    """Returns what to count: right, line, unsure (no verdict), missed (called healthy) or wrong."""
     fault, verdict, size = case
-    tally = Counter()
-    for run in range(runs):
-        rank = run % job.count
-        with job.fault(fault, rank, size):
-            result = daemon.run("diagnose", job.pid, "--trust-seccomp", "--json")
-        print(result.stderr, end="", file=sys.stderr)
-        wait_until(lambda: not daemon.journals())
-        found = json.loads(result.stdout)
-        culprits = found["culprits"]
-        right = (found["verdict"], [each["rank"] for each in culprits]) == (verdict, [rank] * (fault != "none"))
-        right &= all(each["rank"] == rank for finding in found["also"] for each in finding["culprits"])
-        tally["right"] += right
-        if kind != "mpi" and right and culprits:
-            tally["line"] += culprits[0]["where"] == planted_line(fault)
-        if not right:
-            print(f"wrong: {kind} {case} in rank {rank}:", json.dumps(found | {"targets": []}), file=sys.stderr)
-    line = tally["line"] if kind != "mpi" and fault != "none" else "-"
-    print(
-        f"| {kind} | {fault} | {size} | {verdict} | {tally['right']}/{runs} | {line} | {os.getloadavg()[0]:.0f} |",
-        flush=True,
-    )
-    return tally["right"] == runs
+    with job.fault(fault, rank, size):
+        result = daemon.run("diagnose", job.pid, "--trust-seccomp", "--json")
+    print(result.stderr, end="", file=sys.stderr)
+    wait_until(lambda: not daemon.journals())
+    found = json.loads(result.stdout)
+    accused = {each["rank"] for finding in (found, *found["also"]) for each in finding["culprits"]}
+    if (found["verdict"], accused) == (verdict, set() if fault == "none" else {rank}):
+        return ["right", *("line" for each in found["culprits"] if each["where"] in lines_of(fault))]
+    print(f"{case} in rank {rank}:", json.dumps(found | {"targets": []}), file=sys.stderr)
+    return [{"inconclusive": "unsure", "healthy": "missed"}.get(found["verdict"], "wrong")]
+
+
+def lines_of(fault):
+    return [] if fault == "spin" else [planted_line(fault)]
+
+
+def try_job(kind, arguments, folder):
+    cases = [(fault, verdict, size) for fault, verdict, sizes in FAULTS[kind] for size in sizes]
+    tallies = {case: Counter() for case in cases if case[0] in (arguments.fault or case)}
+    deadline = time.monotonic() + 60 * arguments.minutes
+    with Daemon() as daemon, ParallelJob(kind, folder / "watched", arguments.ranks) as job:
+        job.advance(30)
+        for run, case in product(range(arguments.runs), tallies):
+            if time.monotonic() < deadline:
+                tallies[case].update(["runs", *try_once(daemon, job, case, run % job.count)])
+        step, weights = job.finish()
+    for (fault, verdict, size), tally in tallies.items():
+        counts = (tally[key] for key in ("runs", "right", "line", "unsure", "missed", "wrong"))
+        print("|", " | ".join(map(str, (kind, fault, size, verdict, *counts))), "|", flush=True)
+    is_same = weights == undisturbed_weights(kind, folder / "alone", arguments.ranks, step)
+    print(f"{kind}: the weights after {step} steps equal an undisturbed run's: {is_same}", file=sys.stderr)
+    return is_same and all(tally["right"] == arguments.runs for tally in tallies.values())
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--runs", type=int, default=10)
     parser.add_argument("--ranks", type=int, default=3)
+    parser.add_argument("--minutes", type=float, default=float("inf"), help="for each job, at most")
     parser.add_argument("--job", choices=FAULTS, action="append")
     parser.add_argument("--fault", action="append")
     arguments, results = parser.parse_args(), []
-    print("| Job | Fault | Size | Verdict | Right, with the rank | Right line | Load |\n|---|---|---|---|---|---|---|")
+    print("| Job | Fault | Size | Verdict | Runs | Right | With the line | Inconclusive | Called healthy | Wrong |")
+    print("|---" * 10 + "|")
     for kind in arguments.job or FAULTS:
-        with tempfile.TemporaryDirectory() as folder, Daemon() as daemon:
-            with ParallelJob(kind, Path(folder, "watched"), arguments.ranks) as job:
-                job.advance(30)
-                for fault, verdict, sizes in FAULTS[kind]:
-                    for size in sizes if fault in (arguments.fault or [fault]) else ():
-                        results.append(repeat(daemon, job, kind, (fault, verdict, size), arguments.runs))
-                step, weights = job.finish()
-            results.append(weights == undisturbed_weights(kind, Path(folder, "alone"), arguments.ranks, step))
-            print(f"{kind}: the weights after {step} steps equal an undisturbed run's: {results[-1]}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
+            results.append(try_job(kind, arguments, Path(folder)))
     return not all(results)
 
 

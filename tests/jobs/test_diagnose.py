@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import signal
 import time
 
@@ -38,7 +39,7 @@ class Cases:
 
     def check_healthy(self, job, found):
         assert verdict_of(found) in (("healthy", []), ("inconclusive", []))
-        assert found["verdict"] == "healthy" or "waits only" in found["evidence"][-1], "only a busy machine may blur it"
+        assert found["verdict"] == "healthy" or re.search("waits only|of CPU", found["evidence"][-1]), "a busy machine"
         assert [(row["rank"], row["pid"]) for row in found["ranks"]] == list(enumerate(job.pids))
         return sorted((t["membership"]["role"], t["membership"]["rank"]) for t in found["targets"])
 

@@ -77,9 +77,10 @@ def _doubt(rank: Observed, peers: list[Observed]) -> str | None:
         return f"{rank.dropped:,} of its events were dropped; record fewer probes, with --probe"
     if np.count_nonzero(gaps >= LATE_SHARE / 2) < PARTS - 1:
         return "not throughout; watch for longer, with --for"
-    if _own_work(rank) - median_high(map(_own_work, peers)) < LATE_SHARE * 2 / 3:
-        starved = rank.cpu_shares()[1]
-        return f"it does no more work than they do: {starved:.0%} of the time it had no CPU. See what else runs there"
+    # Where the main thread waits for a CPU, so do the threads and workers that it depends on, and those go unmeasured.
+    starved = rank.cpu_shares()[1]
+    if _own_work(rank) - median_high(map(_own_work, peers)) < LATE_SHARE * 2 / 3 + starved / 2:
+        return f"it had no CPU {starved:.0%} of the time, which may explain that; see what else runs on its host"
     return None
 
 

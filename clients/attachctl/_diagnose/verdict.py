@@ -83,10 +83,16 @@ def _doubts(job: Job) -> Iterator[str]:
             f"Each watched rank waits in collectives {wait:.0%} of the time or more, perhaps for one of the "
             f"{ranks_count(job.unseen)} not watched; record every host."
         )
+    if _starved(job) and max(waits := [rank.collective_wait for rank in job.ranks]) - min(waits) >= LATE_SHARE:
+        yield "The ranks wait unequally, but a shortage of CPU blurs the picture; see what else runs on their hosts."
     if blind := [rank for rank in job.ranks if rank.profile.error and not rank.profile.counts]:
         yield f"Without the Python stacks of {names(blind)}, slow data cannot be ruled out."
     if lossy := [rank for rank in job.ranks if rank.dropped > rank.events / 100]:
         yield f"More than 1% of the events of {names(lossy)} were dropped; record fewer probes, with --probe."
+
+
+def _starved(job: Job) -> list[Observed]:
+    return [rank for rank in job.ranks if rank.cpu_shares()[1] > _STARVED_SHARE]
 
 
 def _signs_of_health(job: Job) -> Iterator[str]:
@@ -103,7 +109,7 @@ def _signs_of_health(job: Job) -> Iterator[str]:
 def _caveats(job: Job) -> Iterator[str]:
     if job.unseen:
         yield f"Watched {len(job.ranks)} of the job's {len(job.ranks) + job.unseen} ranks."
-    if starved := [rank for rank in job.ranks if rank.cpu_shares()[1] > _STARVED_SHARE]:
+    if starved := _starved(job):
         yield f"Short of a CPU over {_STARVED_SHARE:.0%} of the time, which can hide small faults: {names(starved)}."
     if all(rank.spawn_index is not None for rank in job.ranks):
         yield "Ranks are numbered as torch.multiprocessing.spawn numbers its children, from 0 on each host."
