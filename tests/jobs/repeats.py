@@ -83,7 +83,7 @@ def main():
     print("| Job | Fault | Size | Verdict | Runs | Right | With the line | Inconclusive | Called healthy | Wrong |")
     print("|---" * 10 + "|")
     for kind in arguments.job or FAULTS:
-        with tempfile.TemporaryDirectory() as folder:
+        with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:  # a busy disk makes stragglers of its own
             results.append(try_job(kind, arguments, Path(folder)))
     return not all(results)
 

@@ -62,7 +62,11 @@ CASES = {
         "inconclusive",
         [],
     ),
-    "an overloaded host": ([rank(n, w, cpu=(0.1, 0.35)) for n, w in enumerate((0.43, 0.23, 0.45))], "inconclusive", []),
+    "an overloaded host": (
+        [rank(n, w, starved_ns=SPAN // 2) for n, w in enumerate((0.43, 0.23, 0.45))],
+        "inconclusive",
+        [],
+    ),
     "dropped waits": ([rank(0, 0.1, dropped=50), rank(1, 0.6), rank(2, 0.6)], "inconclusive", []),
     "all wait alike": ([rank(n, 0.7) for n in range(3)], "healthy", []),
     "all wait for another host": ([rank(n, 0.7, size=8) for n in range(3)], "inconclusive", []),

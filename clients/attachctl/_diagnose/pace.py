@@ -77,10 +77,9 @@ def _doubt(rank: Observed, peers: list[Observed]) -> str | None:
         return f"{rank.dropped:,} of its events were dropped; record fewer probes, with --probe"
     if np.count_nonzero(gaps >= LATE_SHARE / 2) < PARTS - 1:
         return "not throughout; watch for longer, with --for"
-    # Where the main thread waits for a CPU, so do the threads and workers that it depends on, and those go unmeasured.
-    starved = rank.cpu_shares()[1]
-    if _own_work(rank) - median_high(map(_own_work, peers)) < LATE_SHARE * 2 / 3 + starved / 2:
-        return f"it had no CPU {starved:.0%} of the time, which may explain that; see what else runs on its host"
+    # Any of its threads may have kept it waiting, for want of a CPU.
+    if _own_work(rank) - median_high(map(_own_work, peers)) < LATE_SHARE * 2 / 3 + rank.starved / 2:
+        return f"its threads lacked a CPU {rank.starved:.0%} of the time, which may be why; see what else runs there"
     return None
 
 

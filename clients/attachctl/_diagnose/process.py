@@ -33,6 +33,7 @@ class Observed:
     profile: Profile = field(default_factory=Profile)
     usage: NDArray[np.float64] = field(default_factory=lambda: np.zeros((0, 4)))
     spawn_index: int | None = None
+    starved_ns: int = 0  # summed over its threads
     state: str = ""
     sleeps_in: str = ""
     locked: bool = False
@@ -72,6 +73,7 @@ class Observed:
                 rows = np.array([list(map(int, row[:4])) for row in note["samples"]], np.uint64)
                 self.usage = rows.reshape(-1, 4).astype(np.float64)
                 self.state, self.sleeps_in = str(note.get("state", "")), str(note.get("sleeps_in", ""))
+                self.starved_ns = min(max(int(note.get("starved_ns", 0)), 0), 2**63)
                 self.locked = note.get("locked") is True
             case "native":
                 self.libraries = Counter({name: int(count) for name, count in note.get("libraries", {}).items()})
@@ -97,6 +99,11 @@ class Observed:
     @property
     def data_wait(self) -> float:
         return self.profile.share(waits_for_data)
+
+    @property
+    def starved(self) -> float:
+        """For how much of the time, at most, one of its threads was waiting for a CPU."""
+        return min(max(self.starved_ns / self.span_ns, self.cpu_shares()[1]), 1)
 
     def cpu_shares(self, last_ns: float = np.inf) -> tuple[float, float]:
         """Of its main thread's time, how much it ran, and how much it could have but had no CPU."""

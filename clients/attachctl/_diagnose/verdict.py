@@ -92,7 +92,7 @@ def _doubts(job: Job) -> Iterator[str]:
 
 
 def _starved(job: Job) -> list[Observed]:
-    return [rank for rank in job.ranks if rank.cpu_shares()[1] > _STARVED_SHARE]
+    return [rank for rank in job.ranks if rank.starved > _STARVED_SHARE]
 
 
 def _signs_of_health(job: Job) -> Iterator[str]:

@@ -2,6 +2,7 @@
 
 import os
 import time
+from collections import Counter
 from contextlib import suppress
 
 from attachd.process import procfs
@@ -21,6 +22,16 @@ def sample(pid: int) -> list[int] | None:
         private = sum(int(status[key].split()[0]) for key in ("RssAnon", "VmSwap")) * 1024
         return [time.monotonic_ns(), private, running, starved]
     return None
+
+
+def starvation(pid: int) -> Counter[str]:
+    """By thread, the nanoseconds for which it has waited for a CPU."""
+    waited: Counter[str] = Counter()
+    with suppress(OSError):
+        for tid in os.listdir(f"/proc/{pid}/task"):
+            with suppress(OSError):
+                waited[tid] = int(procfs.read(f"/proc/{pid}/task/{tid}/schedstat").split()[1])
+    return waited
 
 
 def condition(pid: int) -> Json:

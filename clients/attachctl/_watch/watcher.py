@@ -1,7 +1,7 @@
 """Samples each attached process for as long as a command waits."""
 
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from itertools import pairwise
 from typing import Self
 
@@ -34,6 +34,7 @@ class Watcher:
         self._usage: defaultdict[str, list[list[int]]] = defaultdict(list)
         self._samplers: dict[str, StackSampler] = {}
         self._active_at: dict[str, float] = {}
+        self._starvation: dict[str, Counter[str]] = {}  # at the start
         self._considered: set[str] = set()
         self._has_looked_closer = False
 
@@ -43,6 +44,10 @@ class Watcher:
     def __exit__(self, *_: object) -> None:
         for sampler in self._samplers.values():
             sampler.stop()
+        starved = {
+            recording: (usage.starvation(self._living[recording]["pid"]) - self._starvation[recording]).total()
+            for recording in self._starvation.keys() & self._living.keys()
+        }
         for recording in list(self._samplers):
             self._collect(recording)
         for recording, target in self._living.items():
@@ -52,7 +57,8 @@ class Watcher:
         self._sample_spinning_threads()
         for recording, samples in self._usage.items():
             condition = usage.condition(self._living[recording]["pid"]) if recording in self._living else {}
-            self.notes[recording].append({"kind": "usage", "samples": samples, **condition})
+            note = {"kind": "usage", "samples": samples, "starved_ns": starved.get(recording, 0), **condition}
+            self.notes[recording].append(note)
 
     def start(self, targets: list[Target]) -> None:
         """Returns once stacks are being sampled, which on a busy host could take much of a short watch."""
@@ -61,6 +67,7 @@ class Watcher:
         while any(sampler.is_starting() for sampler in self._samplers.values()) and time.monotonic() < deadline:
             time.sleep(0.01)
         self._usage.clear()
+        self._starvation = {recording: usage.starvation(target["pid"]) for recording, target in self._living.items()}
         for sampler in self._samplers.values():
             sampler.began_ns = time.monotonic_ns()
 
