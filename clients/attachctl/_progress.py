@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+import time
 from contextlib import suppress
 from typing import Self
 
@@ -17,16 +18,20 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         self.received = False
-        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, _ENDING_SIGNALS)
+        # Handlers, not a mask: the threads that numpy starts would not share it.
+        self._earlier = {number: signal.signal(number, self._receive) for number in _ENDING_SIGNALS}
         return self
 
     def __exit__(self, *_: object) -> None:
-        while signal.sigtimedwait(_ENDING_SIGNALS, 0):
-            pass
-        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+        for number, handler in self._earlier.items():
+            signal.signal(number, handler)
 
     def wait(self, seconds: float) -> None:
-        self.received |= signal.sigtimedwait(_ENDING_SIGNALS, seconds) is not None
+        if not self.received:
+            time.sleep(seconds)
+
+    def _receive(self, *_: object) -> None:
+        self.received = True
 
 
 class Progress:

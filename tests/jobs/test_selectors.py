@@ -175,3 +175,8 @@ def test_any_text_is_parsed_without_a_fault():
         assert isinstance(program_of(words[: generator.randrange(4)]), str)
         place = place_in(dict(zip(("RANK", "WORLD_SIZE", "LOCAL_RANK"), words, strict=True)))
         assert place.rank is None or 0 <= place.rank < place.world_size
+
+
+def test_no_command_imports_anything_heavy_before_it_runs():
+    check = "import sys, attachctl._main as m; m._parser(); print({'numpy', 'trio', 'psutil'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "set()\n"

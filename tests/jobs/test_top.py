@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import signal
 import subprocess
 
 import pytest
@@ -59,6 +60,14 @@ def test_top_shows_ranks_live_and_gives_the_terminal_and_the_job_back(own_daemon
     assert [target["pid"] for target in listing["targets"]] == [each["pid"] for each in listing["recordings"]]
     assert [(target["pid"], target["state"]) for target in listing["targets"]] == [(waiting.pid, "attached")]
     waiting.ask("return")
+
+
+def test_ctrl_c_ends_top_as_q_does(daemon, start, cleanup):
+    job = start("obedient")
+    command = (*ATTACHCTL, "--socket", daemon.socket, "top", job.pid, "--trust-seccomp")
+    top = cleanup.enter_context(Job(*command, ready="attachctl top: 1 process"))
+    top.process.send_signal(signal.SIGINT)
+    assert top.process.wait(PATIENCE) == 0 and not traces_of_attachd(job.pid)
 
 
 def test_top_into_a_pipe_or_as_json(daemon, start):

@@ -8,7 +8,6 @@ from typing import Self
 from attachctl._display import role_and_rank
 from attachctl._types import Target
 from attachctl._watch import usage
-from attachctl._watch.native import NativeSampler
 from attachctl._watch.stacks import StackSampler, is_spawned_rank, runs_python, spawn_index
 from attachd.protocol.framing import Json
 
@@ -101,6 +100,8 @@ class Watcher:
             self._samplers[growing[0]] = StackSampler(self._living[growing[0]]["pid"], _GROWING_RATE)
 
     def _sample_spinning_threads(self) -> None:
+        from attachctl._watch.native import NativeSampler  # it imports numpy, which would delay the attach
+
         samplers = {
             recording: NativeSampler(target["pid"])
             for recording, target in self._living.items()
