@@ -63,16 +63,19 @@ class Meters:
         }
         for recording in self._counters.keys() - shown.keys():
             self._counters.pop(recording).close()
-        in_flight = self._in_flight([target["pid"] for target in shown.values() if target["state"] == "attached"])
+        in_flight = self._in_flight([target for target in shown.values() if target["state"] == "attached"])
         return [
             self._row(recording, target, in_flight.get(target["pid"]), _BUDGET_SECONDS / len(shown))
             for recording, target in shown.items()
         ]
 
-    def _in_flight(self, pids: list[int]) -> dict[int, list[CallInFlight]]:
-        """Where there are too many for one frame, they take turns."""
+    def _in_flight(self, targets: list[Target]) -> dict[int, list[CallInFlight]]:
+        """Where there are too many for one frame, they take turns, and ranks go first."""
         found, deadline = {}, time.monotonic() + _BUDGET_SECONDS
-        for pid in sorted(pids, key=lambda pid: self._asked_at.get(pid, 0)):
+        turns = (
+            (role_and_rank(each)[0] != "rank", self._asked_at.get(each["pid"], 0), each["pid"]) for each in targets
+        )
+        for _, _, pid in sorted(turns):
             if time.monotonic() < deadline:
                 found[pid] = self._client.inspect(pid).get("in_flight") or []
                 self._asked_at[pid] = time.monotonic()
