@@ -49,6 +49,11 @@ def still(number, *stack, **facts):
     return seen
 
 
+def with_line(seen, samples):
+    seen.profile.counts += Counter({(line(7),): samples})
+    return seen
+
+
 def growing(*floors):
     return [rank(0, 0.1, size=2), rank(1, 0.1, size=2, memory_floors={"resident": np.array(floors) * MIB})]
 
@@ -66,6 +71,11 @@ CASES = {
         [rank(n, w, starved_ns=SPAN // 2) for n, w in enumerate((0.43, 0.23, 0.45))],
         "inconclusive",
         [],
+    ),
+    "a slow line on an overloaded host": (
+        [with_line(rank(n, w, starved_ns=SPAN // 2), 150 * (n == 1)) for n, w in enumerate((0.43, 0.23, 0.45))],
+        "straggler",
+        [1],
     ),
     "dropped waits": ([rank(0, 0.1, dropped=50), rank(1, 0.6), rank(2, 0.6)], "inconclusive", []),
     "all wait alike": ([rank(n, 0.7) for n in range(3)], "healthy", []),

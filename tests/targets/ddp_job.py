@@ -4,6 +4,7 @@ The argument is a folder. Its file `orders` is read at each step: {"fault", "ran
 its PID and step to `rank-N`, and at the end a digest of its weights to `weights-N`. No fault changes the weights.
 """
 
+import ctypes
 import hashlib
 import json
 import os
@@ -59,8 +60,9 @@ def misbehave():
         sum(range(rounds))  # planted: busy
     if count := size_of("leak"):
         kept.append(b"x" * count)  # planted: leak
-    else:
+    elif kept:
         kept.clear()
+        ctypes.CDLL(None).malloc_trim(0)  # or the next leak would only refill this one's pages
     while stuck("hang"):
         time.sleep(0.2)  # planted: hang
 

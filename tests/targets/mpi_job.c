@@ -1,5 +1,6 @@
 // One rank of an iterative MPI solver whose faults can be switched on and off. It obeys and fills a folder as
 // ddp_job.py does.
+#include <malloc.h>
 #include <mpi.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -47,7 +48,7 @@ static void misbehave(void) {
     while (kept && !has("leak")) {
         void **next = *kept;
         free(kept);
-        kept = next;
+        if (!(kept = next)) malloc_trim(0);  // or the next leak would only refill this one's pages
     }
     if (has("hang") || has("spin")) tell("stuck", fault);
     for (; has("hang"); read_orders()) usleep(200000);

@@ -77,10 +77,19 @@ def _doubt(rank: Observed, peers: list[Observed]) -> str | None:
         return f"{rank.dropped:,} of its events were dropped; record fewer probes, with --probe"
     if np.count_nonzero(gaps >= LATE_SHARE / 2) < PARTS - 1:
         return "not throughout; watch for longer, with --for"
+    if _has_a_slow_line(rank, peers):
+        return None
     # Any of its threads may have kept it waiting, for want of a CPU.
     if _own_work(rank) - median_high(map(_own_work, peers)) < LATE_SHARE * 2 / 3 + rank.starved / 2:
         return f"its threads lacked a CPU {rank.starved:.0%} of the time, which may be why; see what else runs there"
     return None
+
+
+def _has_a_slow_line(rank: Observed, peers: list[Observed]) -> bool:
+    """One that the others hardly run. A shortage of CPU would slow every line, and not one."""
+    shares = rank.profile.lines() if all(peer.profile.counts for peer in peers) else {}
+    extra = _extra_time(rank, peers)
+    return any(extra[line] >= max(LATE_SHARE * 2 / 3, 0.8 * share) for line, share in shares.items())
 
 
 def _own_work(rank: Observed) -> float:
