@@ -7,13 +7,13 @@ TORCH := torch==2.13.0
 NATIVE := attachd/interposer/interposer.so
 NATIVE_SOURCES := hatch_build.py $(wildcard attachd/*/*.[chS] clients/attachctl/_demo/*.c)
 
-.PHONY: demo test test-rigs test-gpu gauntlet bench bench-reading fuzz soak install uninstall lint wheel clean
+.PHONY: demo test test-rigs test-gpu test-slurm verdicts gauntlet bench bench-reading fuzz soak install uninstall lint wheel clean
 
 demo: $(VENV)/installed $(NATIVE)
 	$(BIN)/attachctl demo
 
 test: $(VENV)/installed $(NATIVE) .rigs/fetched
-	$(BIN)/pytest -m "not gpu" $(TESTS)
+	$(BIN)/pytest -m "not gpu and not slurm" $(TESTS)
 
 # What the tests need from PyPI but a newcomer's `make test` should not wait for.
 test-rigs: $(VENV)/installed
@@ -22,6 +22,12 @@ test-rigs: $(VENV)/installed
 test-gpu: $(VENV)/installed $(NATIVE)
 	@if nvidia-smi -L >/dev/null 2>&1; then $(BIN)/pip install --quiet torch triton; fi
 	$(BIN)/pytest -m gpu tests/gpu
+
+test-slurm: test-rigs $(NATIVE)
+	$(BIN)/pytest -s tests/slurm
+
+verdicts: test-rigs $(NATIVE)
+	$(BIN)/python -m tests.jobs.repeats $(VERDICTS)
 
 gauntlet: test-rigs $(NATIVE) .rigs/fetched
 	$(BIN)/pip install --quiet frida pyinjector

@@ -12,9 +12,7 @@ from attachctl._files import unreadable
 from attachd.protocol.errors import BadRecording
 from attachd.recording.chunks import EVENTS, NOTE, Chunk, ChunkReader
 from attachd.recording.events import EVENT
-from attachd.recording.reader import Reader
-
-_MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
+from attachd.recording.reader import MALFORMED, Reader
 
 
 def observe(recordings: Iterable[tuple[str, BinaryIO]], notes: Sequence[Chunk]) -> tuple[list[Observed], list[str]]:
@@ -59,7 +57,7 @@ def _read_notes(file: BinaryIO, name: str, notes: Sequence[Chunk]) -> dict[int, 
                 processes[chunk.stream] = Observed.from_start(note)
             elif chunk.kind == NOTE:
                 processes[chunk.stream].apply(note)
-        except _MALFORMED:
+        except MALFORMED:
             raise BadRecording(f"{name} holds a malformed chunk; record the job again") from None
     for key, process in processes.items():
         _settle_span(process, latest.get(key, 0))

@@ -8,7 +8,7 @@ from typing import BinaryIO
 import numpy as np
 
 from attachctl._memory import MemoryAccounts
-from attachctl._names import demangled
+from attachctl._names import kernel_name
 from attachd.recording.events import Events
 from attachd.recording.reader import Reader, Stream
 
@@ -50,7 +50,7 @@ class Counters:
         launches: Counter[str] = Counter()
         for stream in self._reader.streams.values():
             for handle, count in self._handles.items():
-                launches[demangled(stream.names.get(handle) or hex(handle % 2**48))] += count
+                launches[kernel_name(stream.names, handle)] += count
         return launches
 
     def gpu_growth(self) -> int | None:
@@ -59,7 +59,7 @@ class Counters:
 
     def _add(self, stream: Stream, events: Events) -> None:
         for number in np.flatnonzero(np.bincount(events["hook"])).tolist():
-            if not (hook := stream.hooks.get(number)) or not hook.library:  # derived events are no calls
+            if not (hook := stream.hooks.get(number)) or not hook.library or hook.on_device:  # no calls
                 continue
             calls = events[events["hook"] == number]
             if hook.probe == "gpu_mem":
