@@ -26,6 +26,7 @@ from attachd.attachment.recorder import Recorder, RecordingFailed
 from attachd.attachment.request import Request
 from attachd.attachment.status import blank_target, describe_cleanup
 from attachd.attachment.store import Store
+from attachd.attachment.summary_recorder import recorder_for
 from attachd.patching.journal import Journal
 from attachd.process.access import Caller
 from attachd.process.handle import Process
@@ -36,9 +37,6 @@ from attachd.protocol.text import printable
 from attachd.recording.events import describe_in_flight
 
 log = logging.getLogger(__name__)
-
-DRAIN_INTERVAL = 0.02
-
 
 # Most children of a job exec or exit at once, and are not worth entering.
 _INFANCY_SECONDS = 0.2
@@ -73,10 +71,12 @@ class Attachment:
         self._cleanup: Cleanup | None = None
         self._must_end = trio.Event()
         self._membership: Json | None = None
+        self._is_summary = False
 
     async def run(self, request: Request, birth: Registration | None = None) -> None:
         """With a `birth`, the kernel is recording the process already."""
         self.root, self.kernel = request.root, KernelWatch(self.pid, birth) if birth else None
+        self._is_summary = request.summary
         try:
             await self._attach(request)
         except RecordingFailed as failure:
@@ -89,8 +89,8 @@ class Attachment:
 
     async def adopt(self, journal: Journal) -> None:
         """Carries on where an earlier daemon was cut off."""
-        self.journal, self.root = journal, journal.root
-        self._recorder = await in_thread(recovery.resume_recording, self._store.recording_path(self.id))
+        self.journal, self.root, self._is_summary = journal, journal.root, journal.summary
+        self._recorder = await in_thread(recovery.resume_recording, self._store.recording_path(self.id), journal)
         if self.process is None:
             self.end(endings.JOB_EXITED)
         elif not (self._recorder and await self._resume(self.process, journal, self._recorder)):
@@ -172,7 +172,8 @@ class Attachment:
             since_ns = birth.since_ns if birth else None
             start = await read_job(self.pid, describe_start, self.id, self.owner, known, self.process, since_ns)
             self._membership = start["process"]["membership"]
-            self._recorder = await in_thread(Recorder.create, self._store.recording_path(self.id), start)
+            create = recorder_for(summary=self._is_summary).create
+            self._recorder = await in_thread(create, self._store.recording_path(self.id), start)
         return self._recorder
 
     async def _resume(self, process: Process, journal: Journal, recorder: Recorder) -> bool:
@@ -223,7 +224,7 @@ class Attachment:
     async def _drain(self, recorder: Recorder) -> None:
         shortage = partial(self._store.shortage_for, self.id, self.owner)
         while True:
-            next_drain = trio.current_time() + DRAIN_INTERVAL
+            next_drain = trio.current_time() + recorder.drain_interval
             await in_thread(recorder.drain, shortage)
             await trio.sleep_until(next_drain)
 
@@ -280,6 +281,10 @@ class Attachment:
     def totals(self) -> dict[tuple[str, str], tuple[int, int]]:
         return self._recorder.totals if self._recorder else {}
 
+    async def bring_recording_up_to_date(self) -> None:
+        if self._recorder and self._is_summary and self.ready.is_set():
+            await in_thread(self._recorder.bring_up_to_date)
+
     def finish(self) -> None:
         if self.process:
             self.process.close()
@@ -309,7 +314,7 @@ class Attachment:
             }
         probes = (self.journal.probes if self.journal else {}) | (self._injection.guests if self._injection else {})
         probes |= self.kernel.probes if self.kernel else {}
-        target |= {"state": "attached", "probes": probes}
+        target |= {"state": "attached", "probes": probes, "summary": self._is_summary}
         if recorder and not self.error:
             target |= {"recording": self.id, "events": recorder.events, "dropped": recorder.dropped}
         if self.ending or self.error:

@@ -79,5 +79,6 @@ def new_journal(path: Path, request: Request, pid: int, name: str, start_ticks: 
         patches=(),
         loans=(),
         root=request.root,
+        summary=request.summary,
         kernel_probes=tuple(request.kernel_probes),
     )

@@ -72,7 +72,7 @@ def plan_attach(process: Process, request: Request, ring_bytes: int, journal_pat
         selection = Selection(view, shadow_stack)
         selection.add_requested(request.probes, request.funcs)
         placer = Placer.around(view)
-        size = layout.region_size(ring_bytes)
+        size = layout.SIZE_WITH_TALLIES if request.summary else layout.region_size(ring_bytes)
         main = Region(placer.place(size, ANYWHERE), size, 0)
         journal = _new_journal(view, request, journal_path, selection.describe())
         if guests := guests_for(view, request):

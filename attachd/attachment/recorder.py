@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -18,7 +19,7 @@ from attachd.process.threads import ThreadFacts
 from attachd.protocol.errors import CannotWrite
 from attachd.protocol.framing import Json
 from attachd.recording.events import Events, HookDescription
-from attachd.recording.reader import Reader
+from attachd.recording.reader import Reader, Stream
 from attachd.recording.source import Source
 from attachd.recording.writer import Writer
 
@@ -33,6 +34,8 @@ class RecordingFailed(Exception):
 
 
 class Recorder:
+    drain_interval = 0.02
+
     def __init__(self, path: Path, writer: Writer) -> None:
         self.events = 0
         self.dropped = 0
@@ -49,7 +52,7 @@ class Recorder:
         self.totals: dict[tuple[str, str], tuple[int, int]] = {}  # calls and nanoseconds, by probe and name
 
     @classmethod
-    def create(cls, path: Path, start: Json) -> "Recorder":
+    def create(cls, path: Path, start: Json) -> Self:
         try:
             recorder = cls(path, Writer(path, _stream_of(path)))
             try:
@@ -64,7 +67,7 @@ class Recorder:
         return recorder
 
     @classmethod
-    def resume(cls, path: Path) -> "Recorder | None":
+    def resume(cls, path: Path) -> Self | None:
         """Carries on after the last whole chunk that an earlier daemon wrote. None if the recording has ended."""
         last_written_ns = path.stat().st_mtime_ns
         with path.open("rb") as file:
@@ -77,15 +80,15 @@ class Recorder:
         if stream is None or stream.ended_ns is not None:
             return None
         recorder = cls(path, Writer(path, _stream_of(path), resume_at=reader.whole_bytes))
-        recorder.events, recorder.dropped, recorder._from_rings = (
-            events,
-            stream.dropped,
-            from_rings + stream.name_pieces,
-        )
-        recorder._lost_before = recorder._lost_elsewhere = stream.dropped_outside_rings
-        recorder._enricher.hooks = stream.hooks
+        recorder.events, recorder._from_rings = events, from_rings + stream.name_pieces
         recorder.last_heard_ns = max(stream.started_ns, time.monotonic_ns() - (time.time_ns() - last_written_ns))
+        recorder._carry_on_from(stream)
         return recorder
+
+    def _carry_on_from(self, stream: Stream) -> None:
+        self.dropped = stream.dropped
+        self._lost_before = self._lost_elsewhere = stream.dropped_outside_rings
+        self._enricher.hooks = stream.hooks
 
     @property
     def hooks(self) -> dict[int, HookDescription]:
@@ -111,7 +114,7 @@ class Recorder:
         try:
             self._writer.note(kind, content)
         except OSError as error:
-            raise _write_failure(error) from None
+            raise write_failure(error) from None
 
     def connect(self, rings: Rings) -> None:
         self._rings = rings
@@ -129,6 +132,9 @@ class Recorder:
         if self._writer.size != self._checked_size:  # notes take room too
             self._checked_size = self._writer.size
             self._check_room(shortage)
+
+    def bring_up_to_date(self) -> None:
+        """A client is about to read the file. This may be called from any thread, at any time."""
 
     def flush(self, unreturned: Events) -> None:
         """The last drain. Of the calls that were open a moment ago, those that it does not find never returned."""
@@ -193,7 +199,7 @@ class Recorder:
         try:
             self._writer.events(join([events, *derived]) if derived else events)
         except OSError as error:
-            raise _write_failure(error) from None
+            raise write_failure(error) from None
         self._add_to_totals(events)
         self.events += len(events)
 
@@ -232,7 +238,7 @@ def _stream_of(path: Path) -> int:
     return int(path.stem, 16)
 
 
-def _write_failure(error: OSError) -> RecordingFailed:
+def write_failure(error: OSError) -> RecordingFailed:
     return RecordingFailed(f"the recording could not be written: {error.strerror}")
 
 

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from attachd.attachment.blocking import read_job
 from attachd.attachment.recorder import Recorder
+from attachd.attachment.summary_recorder import recorder_for
 from attachd.interposer import memfd
 from attachd.interposer.rings import Rings
 from attachd.patching.journal import Identity, Journal
@@ -26,9 +27,9 @@ def find_job(identity: Identity) -> Process | None:
     return None
 
 
-def resume_recording(path: Path) -> Recorder | None:
+def resume_recording(path: Path, journal: Journal) -> Recorder | None:
     try:
-        return Recorder.resume(path)
+        return recorder_for(summary=journal.summary).resume(path)
     except (OSError, BadRecording) as error:
         log.warning("cannot carry on with %s: %s", path, error)
         return None

@@ -191,6 +191,11 @@ class Registry:
         recordings = await in_thread(self.store.recordings, caller)
         return [recording | {"ended": self._has_ended(recording["id"])} for recording in recordings]
 
+    async def open_recording(self, recording: str, caller: Caller) -> int:
+        if attachment := self._owned(self._unfinished.get(recording), caller):
+            await attachment.bring_recording_up_to_date()
+        return await in_thread(self.store.open_recording, recording, caller)
+
     async def delete_recordings(self, recordings: list[str], caller: Caller) -> None:
         paths = await in_thread(lambda: [self.store.owned_path(recording, caller) for recording in recordings])
         if running := [recording for recording in recordings if not self._has_ended(recording)]:

@@ -20,6 +20,7 @@ class Request:
     ends_with_client: bool = False
     kernel_probes: list[str] = field(default_factory=list)  # `probes` are those in the job
     guests: tuple[Guest, ...] = ()
+    summary: bool = False
     gpu_time: bool = False
     cupti: Library | None = None  # for a job that has none
     lost_library: str | None = None  # it went with an earlier daemon
@@ -36,6 +37,7 @@ class Request:
             journal.funcs,
             kernel_probes=list(journal.kernel_probes),
             trust_seccomp=journal.trust_seccomp,
+            summary=journal.summary,
             tree_ends_at=journal.ends_at,
             gpu_time=any(guest.probe == "gpu_time" for guest in journal.guests),
             lost_library=next((guest.name for guest in journal.guests if guest.probe == "lib"), None),

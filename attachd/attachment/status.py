@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 def blank_target(pid: int, name: str | None = None) -> Json:
     unknown = dict.fromkeys(("reason", "pause_ms", "error", "recording", "events", "dropped", "root", "membership"))
-    return {"pid": pid, "name": name, "state": "detached", "probes": {}, **unknown}
+    return {"pid": pid, "name": name, "state": "detached", "probes": {}, "summary": False, **unknown}
 
 
 def refused(pid: int, name: str | None, error: Error) -> Json:

@@ -57,7 +57,7 @@ class Store:
         return self._journals / f"{attachment}.json"
 
     def journal_paths(self) -> list[Path]:
-        for partial in self._journals.glob("*.partial"):
+        for partial in (*self._journals.glob("*.partial"), *self._recordings.glob("*.partial")):
             partial.unlink()
         return sorted(self._journals.glob("*.json"))
 

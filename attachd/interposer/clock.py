@@ -48,16 +48,24 @@ class Clock:
     def __init__(self) -> None:
         self._baseline = self._next_baseline = _read_both()
 
+    def ns_per_tick(self) -> float:
+        """Over all the time since the baseline, which only `convert` moves."""
+        return self._measure()[1]
+
     def convert(self, events: Events) -> None:
-        time.sleep(max(0, self._baseline.ns + _MIN_BASELINE_NS - time.monotonic_ns()) / 1e9)
-        now = _read_both()
-        ns_per_tick = (now.ns - self._baseline.ns) / (now.ticks - self._baseline.ticks)
+        now, ns_per_tick = self._measure()
         ago = (np.uint64(now.ticks) - events["start"]).view(np.int64)
         with np.errstate(invalid="ignore"):  # a job may have scribbled any number here
             events["start"] = np.maximum(now.ns - (ago * ns_per_tick).astype(np.int64), 0)
             events["duration"] = events["duration"] * ns_per_tick
         if now.ns - self._next_baseline.ns > _MAX_BASELINE_NS:
             self._baseline, self._next_baseline = self._next_baseline, now
+
+    def _measure(self) -> tuple[_Reading, float]:
+        if (missing_ns := self._baseline.ns + _MIN_BASELINE_NS - time.monotonic_ns()) > 0:
+            time.sleep(missing_ns / 1e9)
+        now = _read_both()
+        return now, (now.ns - self._baseline.ns) / (now.ticks - self._baseline.ticks)
 
 
 def describe_clock() -> Json:

@@ -3,11 +3,12 @@
 #include "queries.h"
 #include "region.h"
 #include "rings.h"
+#include "tallies.h"
 
 static inline uint64_t captured_value(const struct capture *capture, const struct frame *frame, int64_t result,
                                       uint64_t answer)
 {
-    if (capture->op == VALUE)
+    if (__builtin_expect(capture->op == VALUE, true))
         return source_of(capture, frame);
     if (capture->op >= SEQUENCE)
         return capture->op >= KERNEL_NAME ? answer : frame->early;
@@ -23,20 +24,15 @@ static inline uint64_t captured_value(const struct capture *capture, const struc
     return sum;
 }
 
-static inline void capture_arguments(struct event *event, const struct frame *frame, int64_t result, uint64_t answer)
+/* Fields come in order, so each is stored as eight bytes, and the next overwrites the zeros beyond it. */
+__attribute__((always_inline)) static inline void capture_arguments(struct event *event, const struct frame *frame,
+                                                                    int64_t result, uint64_t answer)
 {
     const struct hook *hook = &HOOKS[frame->hook];
-    for (const struct capture *capture = hook->captures; capture < hook->captures + hook->capture_count; capture++) {
-        uint64_t value = captured_value(capture, frame, result, answer);
-        uint8_t *place = event->arguments + capture->offset;
-        if (capture->size == 8)
-            __builtin_memcpy(place, &value, 8);
-        else if (capture->size == 4)
-            __builtin_memcpy(place, &value, 4);
-        else if (capture->size == 2)
-            __builtin_memcpy(place, &value, 2);
-        else
-            *place = (uint8_t)value;
+    const struct capture *end = hook->captures + hook->capture_count;
+    for (const struct capture *capture = hook->captures; capture < end; capture++) {
+        uint64_t value = low_bytes(captured_value(capture, frame, result, answer), capture->size);
+        __builtin_memcpy((char *)event + offsetof(struct event, arguments) + capture->offset, &value, 8);
     }
 }
 
@@ -53,18 +49,35 @@ static inline void fill_event(struct event *event, uint32_t thread, uint32_t hoo
     __builtin_memset(event->arguments, 0, sizeof event->arguments);
 }
 
-__attribute__((always_inline)) static inline void record_call(uint32_t thread, const struct frame *frame,
-                                                              int64_t result, uint64_t end)
+__attribute__((always_inline)) static inline void describe_call(struct event *event, uint32_t thread,
+                                                                const struct frame *frame, int64_t result,
+                                                                uint64_t end, uint64_t answer)
 {
-    uint64_t answer = HOOKS[frame->hook].query ? query(thread, frame, result) : 0;
-    uint32_t sequence;
-    struct event *event = reserve_event(thread, &sequence);
-    if (!event)
-        return count_drop(thread);
     fill_event(event, thread, frame->hook, frame->start, frame->site, 0);
     event->duration = end > frame->start ? end - frame->start : 0;
     event->result = result;
     capture_arguments(event, frame, result, answer);
+}
+
+__attribute__((noinline)) static void tally_call(uint32_t thread, const struct frame *frame, int64_t result,
+                                                 uint64_t end, uint64_t answer)
+{
+    struct event event;
+    describe_call(&event, thread, frame, result, end, answer);
+    add_to_tallies(&event);
+}
+
+__attribute__((always_inline)) static inline void record_call(uint32_t thread, const struct frame *frame,
+                                                              int64_t result, uint64_t end)
+{
+    uint64_t answer = HOOKS[frame->hook].query ? query(thread, frame, result) : 0;
+    if (CONFIG->keeps_tallies)
+        return tally_call(thread, frame, result, end, answer);
+    uint32_t sequence;
+    struct event *event = reserve_event(thread, &sequence);
+    if (!event)
+        return count_drop(thread);
+    describe_call(event, thread, frame, result, end, answer);
     publish_event(event, sequence);
 }
 
@@ -73,6 +86,11 @@ __attribute__((noinline)) static void record_without_result(uint32_t thread, uin
                                                             uint64_t site, uint16_t flags, const struct frame *frame)
 {
     enum { NOT_SUCCESS = -1 };
+    if (CONFIG->keeps_tallies) {
+        struct tally *tally = tally_of(thread, hook);
+        ADD(*(flags == ABANDONED ? &tally->abandoned : &tally->untimed), 1);
+        return;
+    }
     uint32_t sequence;
     struct event *event = reserve_event(thread, &sequence);
     if (!event)

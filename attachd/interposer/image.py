@@ -22,7 +22,7 @@ class Image(NamedTuple):
     def config(self, region: range, token: bytes, pid: int, tid_offset: int, errno_location: int, helper: int) -> bytes:
         link_map = (region.start, region.start + layout.CONFIG_OFFSET, 0, 0, 0)  # its name is the token
         addresses = (self.eh_frame_header, len(self.code), layout.ring_events(len(region)), errno_location, *link_map)
-        return layout.CONFIG.pack(token, pid, tid_offset, *addresses, helper)
+        return layout.CONFIG.pack(token, pid, tid_offset, *addresses, helper, len(region) == layout.SIZE_WITH_TALLIES)
 
 
 @cache

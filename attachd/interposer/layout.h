@@ -7,6 +7,7 @@
  *   PRIVATE_OFFSET  open calls   private rw-   a fork gets its own copy, as it does of the stacks
  *   ALIVE_OFFSET    alive        anonymous     wiped in a fork, which thereby stops recording
  *   SHARED_OFFSET   rings        shared  rw-   struct shared, then the events
+ *   TALLIES_OFFSET  tallies      shared  rw-   only under --summary, whose small rings carry nothing but names
  *
  * The job can overwrite whatever is writable, so no index or pointer is taken from there unchecked.
  */
@@ -21,9 +22,11 @@
 #define ALIVE_OFFSET 0x100000
 #define SHARED_OFFSET 0x101000
 #define EVENTS_OFFSET 0x102000
+#define TALLIES_OFFSET 0x382000
 
 #define MAX_HOOKS 1024
 #define MAX_CAPTURES 12
+#define LAST_FIELD_OFFSET 32 /* eight bytes from there still lie within an event */
 #define OPEN_CALLS 8192
 #define THREAD_NOTES 1024
 #define MAX_NESTING 8
@@ -32,6 +35,12 @@
 #define NAME_HOOK 0xffff
 #define MAX_NAME_BYTES 0x100000
 #define RING_COUNT 16
+#define TALLY_SHARDS 4
+#define TALLY_BUCKETS 504
+#define SIZE_FACTORS 4
+#define SIZE_TABLE 20
+#define COUNTED_KERNELS 16384
+#define COUNTED_RESULTS 1024
 
 /* With the saved rbp and the return address this makes 128, so stack arguments keep their alignment. */
 #define FRAME_SIZE 112
@@ -100,6 +109,7 @@ struct config {
     uint64_t errno_location; /* the C library's function, or 0 */
     uint64_t link_map[5]; /* the public part of a struct link_map, for whoever asks _dl_find_object */
     uint64_t helper;      /* the region that helper.h describes, or 0 */
+    uint64_t keeps_tallies;
 };
 
 /* A hook's stack frame. It ends where rbp points. */
@@ -139,7 +149,8 @@ struct thread_note {
     struct nesting nesting;
     uint32_t vforking; /* the id of a thread that may be in a vfork */
     uint32_t querying; /* the id of a thread that is in a query of ours */
-    uint32_t unused[10];
+    uint32_t ring;     /* how far it has moved on from the ring that its id selects */
+    uint32_t unused[9];
 };
 
 /* An entry holds for a key if check ^ value equals it, so one that two threads wrote at once holds for none. */
@@ -183,5 +194,38 @@ struct shared {
     char token[32];
     uint64_t recording, unused[11];
     struct ring rings[RING_COUNT];
+};
+
+enum failure { NEVER, NONZERO, MINUS_ONE, NCCL };
+
+/* What a hook's description says of its events, as far as a tally needs it. */
+struct tally_rule {
+    uint8_t failure;
+    uint8_t kernel;  /* the offset of a kernel's handle among the arguments, plus one */
+    uint8_t factors; /* of the call's bytes */
+    uint8_t indexed; /* the factor that is an index into the table, plus one */
+    uint8_t offsets[SIZE_FACTORS], sizes[SIZE_FACTORS];
+    uint8_t table[SIZE_TABLE];
+};
+
+/* Times are in ticks. Durations below 8 have a bucket each, and then each power of two has 8. */
+struct tally {
+    uint64_t ticks, bytes;
+    uint64_t most, least_inverted;
+    uint64_t errors, failed_ticks, abandoned, untimed;
+    uint64_t buckets[TALLY_BUCKETS];
+};
+
+struct counted {
+    uint64_t key, count; /* the key is inverted, and 0 while the entry is free */
+};
+
+struct tallies {
+    struct tally by_hook[MAX_HOOKS][TALLY_SHARDS]; /* so that threads seldom share a cache line */
+    uint8_t used[MAX_HOOKS][TALLY_SHARDS];         /* reading the others would allocate their pages */
+    struct tally_rule rules[MAX_HOOKS];
+    struct counted kernels[COUNTED_KERNELS];
+    struct counted results[COUNTED_RESULTS]; /* by hook, above a 32-bit result other than 0 */
+    uint64_t other_kernels;                  /* launches for which the table had no room */
 };
 #endif

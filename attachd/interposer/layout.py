@@ -16,12 +16,20 @@ PRIVATE_OFFSET = 0x32000
 ALIVE_OFFSET = 0x100000
 SHARED_OFFSET = 0x101000
 EVENTS_OFFSET = 0x102000
+TALLIES_OFFSET = 0x382000
 
 MAX_HOOKS = 1024
 MAX_CAPTURES = 12
+LAST_FIELD_OFFSET = 32
 OPEN_CALLS = 8192
 RING_COUNT = 16
 FRAME_SIZE = 112
+TALLY_SHARDS = 4
+TALLY_BUCKETS = 504
+SIZE_FACTORS = 4
+SIZE_TABLE = 20
+COUNTED_KERNELS = 16384
+COUNTED_RESULTS = 1024
 
 NAME_HOOK = 0xFFFF
 MAX_NAME_BYTES = 0x100000
@@ -59,6 +67,13 @@ class CaptureOp(IntEnum):
     KERNEL_NAME = 5
     TYPE_SIZE = 6
     SEGMENT_SIZE = 7
+
+
+class Failure(IntEnum):
+    NEVER = 0
+    NONZERO = 1
+    MINUS_ONE = 2
+    NCCL = 3
 
 
 EARLY_OPS = (CaptureOp.SEQUENCE, CaptureOp.GLOBAL)
@@ -102,7 +117,7 @@ def unpack_captures(hook: bytes) -> list[Capture]:
 
 CAPTURE = struct.Struct("<6BH")
 HOOK = struct.Struct(f"<7QH5Bx{MAX_CAPTURES * CAPTURE.size}s")
-CONFIG = struct.Struct("<32sII4Q5QQ")
+CONFIG = struct.Struct("<32sII4Q5QQQ")
 # Of struct frame: the argument registers, early, start, hook, and the return address.
 FRAME = struct.Struct("<6Q40xQQI4x8xQ")
 
@@ -117,6 +132,29 @@ OPEN_CALL = np.dtype(
 RING = np.dtype({"names": ["head", "dropped", "tail"], "formats": ["<u8"] * 3, "offsets": [0, 8, 64], "itemsize": 128})
 SHARED = np.dtype([("token", "S32"), ("recording", "<u8"), ("unused", "<u8", (11,)), ("rings", RING, (RING_COUNT,))])
 
+TALLY_RULE = np.dtype(
+    [
+        *((name, "u1") for name in ("failure", "kernel", "factors", "indexed")),
+        *((name, "u1", (SIZE_FACTORS,)) for name in ("offsets", "sizes")),
+        ("table", "u1", (SIZE_TABLE,)),
+    ]
+)
+_TALLY_COUNTERS = ("ticks", "bytes", "most", "least_inverted", "errors", "failed_ticks", "abandoned", "untimed")
+TALLY = np.dtype([*((name, "<u8") for name in _TALLY_COUNTERS), ("buckets", "<u8", (TALLY_BUCKETS,))])
+COUNTED = np.dtype([("key", "<u8"), ("count", "<u8")])
+TALLIES = np.dtype(
+    [
+        ("by_hook", TALLY, (MAX_HOOKS, TALLY_SHARDS)),
+        ("used", "u1", (MAX_HOOKS, TALLY_SHARDS)),
+        ("rules", TALLY_RULE, (MAX_HOOKS,)),
+        ("kernels", COUNTED, (COUNTED_KERNELS,)),
+        ("results", COUNTED, (COUNTED_RESULTS,)),
+        ("other_kernels", "<u8"),
+    ]
+)
+# Of a main region with tallies. One without never has this size.
+SIZE_WITH_TALLIES = -(-(TALLIES_OFFSET + TALLIES.itemsize) // 4096) * 4096
+
 # A ring holds events in their stored form, with the sequence number in the reserved field.
 RING_EVENT = EVENT
 SEQUENCE = "reserved"
@@ -129,4 +167,5 @@ def region_size(ring_bytes: int) -> int:
 
 
 def ring_events(size_of_region: int) -> int:
-    return (size_of_region - EVENTS_OFFSET) // (RING_COUNT * RING_EVENT.itemsize)
+    end = TALLIES_OFFSET if size_of_region == SIZE_WITH_TALLIES else size_of_region
+    return (end - EVENTS_OFFSET) // (RING_COUNT * RING_EVENT.itemsize)

@@ -21,6 +21,7 @@ static inline char *region(void)
 #define ALIVE (*(volatile uint64_t *)(region() + ALIVE_OFFSET))
 #define SHARED ((struct shared *)(region() + SHARED_OFFSET))
 #define EVENTS ((struct event *)(region() + EVENTS_OFFSET))
+#define TALLIES ((struct tallies *)(region() + TALLIES_OFFSET))
 
 #define LOAD(place) __atomic_load_n(&(place), __ATOMIC_ACQUIRE)
 #define STORE(place, value) __atomic_store_n(&(place), value, __ATOMIC_RELEASE)
@@ -51,16 +52,24 @@ static inline uint64_t hash(uint64_t value)
     return value * 0x9e3779b97f4a7c15 >> 40;
 }
 
+static inline uint64_t low_bytes(uint64_t value, unsigned count)
+{
+    static const uint64_t masks[16] = {[1] = 0xff, [2] = 0xffff, [4] = 0xffffffff, [8] = ~0ul};
+    return value & masks[count % 16];
+}
+
 /* From the caller's own stack, because the callee may have changed the copy that it was given. */
 static inline uint64_t argument(const struct frame *frame, unsigned position)
 {
-    return position < 6 ? frame->registers[position] : frame->stack_arguments[position - 6];
+    enum { IN_REGISTERS = 6, BETWEEN = offsetof(struct frame, stack_arguments) / 8 - IN_REGISTERS };
+    uint64_t value;
+    __builtin_memcpy(&value, (const char *)frame + 8 * (position + (position < IN_REGISTERS ? 0 : BETWEEN)), 8);
+    return value;
 }
 
 static inline uint64_t source_of(const struct capture *capture, const struct frame *frame)
 {
-    uint64_t value = argument(frame, capture->source);
-    return capture->source_size == 8 ? value : capture->source_size ? (uint32_t)value : 0;
+    return low_bytes(argument(frame, capture->source), capture->source_size);
 }
 
 enum readability { UNREADABLE, READABLE, UNKNOWN };

@@ -7,23 +7,46 @@ static inline void count_drop(uint32_t thread)
     ADD(SHARED->rings[thread % RING_COUNT].dropped, 1);
 }
 
-/* A thread starts at its own ring and spills into the others, so one busy thread can use them all. */
-static inline struct event *reserve_event(uint32_t thread, uint32_t *sequence)
+static inline struct event *slot_at(unsigned ring, uint64_t position)
 {
-    uint64_t capacity = CONFIG->ring_events;
-    for (unsigned step = 0; step < RING_COUNT; step++) {
-        unsigned index = (thread + step) % RING_COUNT;
-        struct ring *ring = &SHARED->rings[index];
-        uint64_t head = LOAD(ring->head);
-        /* Signed, because the tail may have passed a head that was read a while ago. */
-        while ((int64_t)(head - LOAD(ring->tail)) < (int64_t)capacity) {
+    return &EVENTS[ring * CONFIG->ring_events + (position & (CONFIG->ring_events - 1))];
+}
+
+/* Signed, because the tail may have passed a head that was read a while ago. */
+static inline bool has_room(struct ring *ring, uint64_t head)
+{
+    return (int64_t)(head - LOAD(ring->tail)) < (int64_t)CONFIG->ring_events;
+}
+
+/* A thread leaves a ring that is full, so one busy thread can use them all; or that another is writing to. */
+__attribute__((noinline)) static struct event *reserve_elsewhere(uint32_t thread, uint32_t *sequence)
+{
+    uint32_t *moved = &note_of(thread)->ring, first = LOAD(*moved) + 1;
+    for (uint32_t step = first; step != first + RING_COUNT; step++) {
+        struct ring *ring = &SHARED->rings[(thread + step) % RING_COUNT];
+        for (uint64_t head = LOAD(ring->head); has_room(ring, head);) {
             if (SWAP_IF(ring->head, &head, head + 1)) {
+                STORE(*moved, step);
                 *sequence = (uint32_t)head + 1;
-                return &EVENTS[index * capacity + (head & (capacity - 1))];
+                return slot_at((thread + step) % RING_COUNT, head);
             }
         }
     }
     return NULL;
+}
+
+__attribute__((always_inline)) static inline struct event *reserve_event(uint32_t thread, uint32_t *sequence)
+{
+    unsigned index = (thread + LOAD(note_of(thread)->ring)) % RING_COUNT;
+    struct ring *ring = &SHARED->rings[index];
+    uint64_t head = LOAD(ring->head);
+    if (__builtin_expect(!has_room(ring, head) || !SWAP_IF(ring->head, &head, head + 1), false))
+        return reserve_elsewhere(thread, sequence);
+    *sequence = (uint32_t)head + 1;
+    struct event *event = slot_at(index, head);
+    prefetch_for_writing(event + 8); /* the daemon had these lines last, and the next atomic would wait for them */
+    prefetch_for_writing((char *)(event + 8) + 64);
+    return event;
 }
 
 static inline void publish_event(struct event *event, uint32_t sequence)

@@ -45,6 +45,12 @@ static inline uint64_t ticks(void)
     return __builtin_ia32_rdtsc();
 }
 
+/* Never faults. */
+static inline void prefetch_for_writing(const void *address)
+{
+    __asm__("prefetchw (%0)" : : "r"(address));
+}
+
 static inline uint64_t thread_pointer(void)
 {
     uint64_t pointer;

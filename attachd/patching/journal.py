@@ -75,6 +75,7 @@ class Journal:
     loans: tuple[Loan, ...]
     # The rest came with version 2.
     root: int | None = None  # of the tree that it belongs to
+    summary: bool = False
     kernel_probes: tuple[str, ...] = ()  # with no regions, these are all
     guests: tuple[GuestRecord, ...] = ()
     routes: tuple[RouteRecord, ...] = ()

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from attachd.interposer.layout import MAX_CAPTURES, Capture, CaptureOp, HookFlag
+from attachd.interposer.layout import LAST_FIELD_OFFSET, MAX_CAPTURES, Capture, CaptureOp, HookFlag
 from attachd.process.modules import Module
 from attachd.recording.events import Failure, Field, Role
 
@@ -105,8 +105,8 @@ class Hook:
                 offset = sum(each.size for each in fields)
                 fields.append(Field(v.name, v.role, offset, v.size, v.table))
                 captures.append(Capture(v.op, position, v.source_size, v.other, offset, v.size, v.member))
-        if len(captures) > MAX_CAPTURES:
-            raise ValueError(f"{symbol} records more than {MAX_CAPTURES} values")
+        if len(captures) > MAX_CAPTURES or any(each.offset > LAST_FIELD_OFFSET for each in fields):
+            raise ValueError(f"{symbol} records more than an event holds")
         self.fields, self.captures = tuple(fields), tuple(captures)
 
     def variant(self, symbol: str, parameters: tuple[Parameter, ...] | None = None) -> "Hook":

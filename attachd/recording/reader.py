@@ -12,6 +12,7 @@ import numpy as np
 from attachd.protocol.framing import Json
 from attachd.recording.chunks import EVENTS, NOTE, ChunkReader
 from attachd.recording.events import EVENT, Events, HookDescription
+from attachd.recording.summary import Summary
 
 # What interpreting a note of the wrong shape can raise.
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, OverflowError, RecursionError)
@@ -56,6 +57,7 @@ class Stream:
     job: str | None = None
     threads: dict[int, str] = field(default_factory=dict)
     main_thread: int | None = None  # as its events number it
+    summary: Summary | None = None  # the latest
     position: int = 0  # of the start note in its file
     # The latest notes of each kind that `apply` does not know, and how many older ones made way for them.
     notes: dict[str, deque[Json]] = field(default_factory=dict)
@@ -100,6 +102,8 @@ class Stream:
             case "devices":
                 used = [device["used_bytes"] for device in note["devices"]]
                 self.device_baseline = None if None in used else sum(map(int, used))
+            case "summary":
+                self.summary = Summary.from_json(note)
             case "dropped":
                 self.dropped, self.dropped_outside_rings = int(note["total"]), int(note.get("outside_rings", 0))
             case "end":

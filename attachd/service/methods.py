@@ -31,7 +31,7 @@ _SERVICE = "org.varlink.service"
 _INTERFACES = (INTERFACE, _SERVICE)
 _ATTACH_PARAMETERS = (
     *("pids", "probes", "funcs", "seconds", "trust_seccomp", "until_disconnect", "tree", "no_inject"),
-    *("library", "entry", "argument", "interpose", "gpu_time", "cupti", "plan"),
+    *("library", "entry", "argument", "interpose", "gpu_time", "cupti", "plan", "summary"),
 )
 
 
@@ -159,9 +159,7 @@ class Session:
         return Reply({"targets": self._registry.targets(self._caller), "recordings": recordings})
 
     async def _open_recording(self, given: Parameters) -> Reply:
-        return Reply(
-            {"descriptor": 0}, await in_thread(self._registry.store.open_recording, given.string("id"), self._caller)
-        )
+        return Reply({"descriptor": 0}, await self._registry.open_recording(given.string("id"), self._caller))
 
     async def _delete_recordings(self, given: Parameters) -> Reply:
         await self._registry.delete_recordings(given.strings("ids") or [], self._caller)

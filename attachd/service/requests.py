@@ -31,7 +31,12 @@ def parse_request(given: Parameters, caller: Caller, uploads: Uploads) -> Reques
     if given.flag("no_inject") and (funcs or guests or gpu_time):
         raise InvalidRequest("--func, --lib, --gpu-time and --pass work from inside the job; leave --no-inject out")
     inner, kernel = _by_side([] if names is None and given.has("library") else names, given.flag("no_inject"))
+    if given.flag("summary") and (kernel or gpu_time or given.has("plan")):
+        raise InvalidRequest(
+            "--summary is for hooks in the job; leave out --no-inject, --gpu-time, --pass, dataload and dist_sync"
+        )
     return Request(
+        summary=given.flag("summary"),
         owner=caller,
         probes=inner,
         kernel_probes=kernel,

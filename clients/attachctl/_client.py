@@ -51,6 +51,7 @@ class Client:
         passes: Iterable[str | os.PathLike[str]] = (),
         kernel: str | None = None,
         pass_seconds: float | None = None,
+        summary: bool = False,
     ) -> list[Target]:
         """Returns once recording. With `until_closed`, the attachments end when this client does."""
         attach = partial(
@@ -63,6 +64,7 @@ class Client:
             trust_seccomp=trust_seccomp,
             until_disconnect=until_closed,
             **_if_set(no_inject=no_inject, entry=entry, argument=argument, interpose=interpose, gpu_time=gpu_time),
+            **_if_set(summary=summary),
         )
         if (passes := list(passes)) or kernel is not None:
             return Rerouting(passes, kernel, pass_seconds).attach(self._connection, list(pids), attach, tree=tree)

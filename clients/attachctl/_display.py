@@ -86,7 +86,7 @@ def target_line(target: Target) -> str:
     if target["pause_ms"]:
         facts.append(f"paused {target['pause_ms']:.1f} ms")
     if target["recording"]:
-        facts.append(f"recording {target['recording']}")
+        facts.append(f"recording {target['recording']}" + " (a summary)" * target.get("summary", False))
     if target["events"] or target["dropped"]:
         facts.append(f"{target['events']:,} events, {target['dropped']:,} dropped")
     return f"{subject(target)}: {', '.join(facts)}"
@@ -118,7 +118,9 @@ def listing_lines(listing: Listing) -> list[str]:
             f"{target['events'] or 0:,}",
             f"{target['dropped'] or 0:,}",
             target["recording"] or "-",
-            target["error"]["message"] if target["error"] else target["reason"] or "",
+            target["error"]["message"]
+            if target["error"]
+            else target["reason"] or "a summary" * target.get("summary", False),
         )
         for target in by_rank(listing["targets"])
     ]

@@ -50,6 +50,7 @@ def events(
     from attachctl._reading.job import Job
 
     job = Job.surveyed(expand(paths), Selection.of(since, until, ranks, probes))
+    job.require_events("to read")
 
     def stream() -> Iterator[Events]:
         decoder = Decoder()

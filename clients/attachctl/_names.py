@@ -4,6 +4,9 @@ import ctypes
 from contextlib import suppress
 from functools import cache, lru_cache
 
+from attachd.recording.summary import Summary
+
+_OTHER_KERNELS = -1
 _NCCL_RESULTS = (
     *("ncclSuccess", "ncclUnhandledCudaError", "ncclSystemError", "ncclInternalError", "ncclInvalidArgument"),
     *("ncclInvalidUsage", "ncclRemoteError", "ncclInProgress", "ncclTimeout"),
@@ -39,5 +42,12 @@ def error_name(probe: str, code: int) -> str:
     return f"error {code}"
 
 
+def launches_in(summary: Summary) -> dict[int, int]:
+    """By handle, for `kernel_name`."""
+    return summary.kernels | ({_OTHER_KERNELS: summary.other_kernels} if summary.other_kernels else {})
+
+
 def kernel_name(names: dict[int, str], handle: int) -> str:
+    if handle == _OTHER_KERNELS:
+        return "(other kernels)"
     return demangled(names.get(handle) or hex(handle % 2**48))

@@ -59,8 +59,9 @@ def _rank(who: Who) -> str:
 def _process_line(process: RecordedProcess) -> str:
     state = "complete" if process["complete"] else f"INCOMPLETE ({process['reason']})"
     name = process["name"] if process["rank"] is None else f"{process['name']}, rank {_rank(process)}"
+    kind = ", a summary" if process["summary"] else ""
     span, dropped = time_span(process["duration_ns"]), process["dropped"]
-    return f"{process['pid']} ({name}) on {process['host']}: {span}, {state}, {dropped:,} dropped"
+    return f"{process['pid']} ({name}) on {process['host']}: {span}, {state}, {dropped:,} dropped{kind}"
 
 
 def _alignment(clock: Clock, reference: str) -> str:

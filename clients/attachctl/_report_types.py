@@ -78,6 +78,7 @@ class RecordedProcess(Who):
     dropped: int
     complete: bool
     reason: str
+    summary: bool
 
 
 class InFlight(Who):

@@ -62,4 +62,5 @@ def describe(job: Job, process: Process) -> RecordedProcess:
         dropped=stream.dropped + process.unreadable,
         complete=stream.complete and not process.unreadable,
         reason=stream.reason or "the recording has no end: it was still running, or was cut short",
+        summary=stream.summary is not None,
     )

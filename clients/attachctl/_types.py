@@ -71,6 +71,7 @@ class Target(TypedDict):
     recording: str | None
     events: int | None
     dropped: int | None
+    summary: bool
     root: int | None
     membership: Membership | None
     attachable: NotRequired[bool | None]

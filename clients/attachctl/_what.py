@@ -32,6 +32,9 @@ def add_what(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--no-inject", action="store_true", help="watch by eBPF alone: no ptrace, and no code in the job"
     )
+    parser.add_argument(
+        "--summary", action="store_true", help="keep only counts, totals and histograms, in constant space"
+    )
     parser.add_argument("--lib", metavar="FILE", help="load this shared library into the job")
     parser.add_argument("--entry", metavar="SYMBOL", help="its function to call (default: attachd_on_attach, if any)")
     parser.add_argument("--lib-arg", metavar="TEXT", help="that function's argument")
@@ -65,6 +68,7 @@ def attach_as_asked(
         until_closed=until_closed,
         tree=tree,
         no_inject=arguments.no_inject,
+        summary=arguments.summary,
         library=arguments.lib,
         entry=arguments.entry,
         argument=arguments.lib_arg,

@@ -3,14 +3,13 @@ docs/kernel-probes.md. Needs root, bpftrace, and a quiet machine."""
 
 import signal
 import statistics
-import subprocess
 import tempfile
 import time
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
+from tests.benchmarks import peers
 from tests.bpf.watching import Watch
-from tests.support import rigs
 from tests.support.build import build, simulated_driver
 from tests.support.jobs import Job
 
@@ -56,25 +55,9 @@ def ours(job, *names):
 
 @contextmanager
 def bpftrace(job, script):
-    """With a tracefs in a mount namespace of its own, and stopped during a burst, when we do not drain either."""
+    """Stopped during a burst, when we do not drain either."""
     script = script.replace("PID", str(job.pid)).replace("DRIVER", str(simulated_driver()))
-    mount = 'mount -t tracefs tracefs /sys/kernel/tracing; mount -t debugfs debugfs /sys/kernel/debug; exec "$@"'
-    script += ' interval:ms:100 { printf("tick\\n"); }'
-    command = (
-        "unshare",
-        "--mount",
-        "sh",
-        "-c",
-        mount,
-        "sh",
-        rigs.program("bpftrace"),
-        "-q",
-        "-B",
-        "line",
-        "-e",
-        script,
-    )
-    with Job(*command, env=BPFTRACE_ENVIRONMENT, ready="tick", stderr=subprocess.DEVNULL) as tracer:
+    with peers.bpftrace(script, env=BPFTRACE_ENVIRONMENT) as tracer:
 
         def drain():
             tracer.process.send_signal(signal.SIGCONT)

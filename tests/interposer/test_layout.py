@@ -42,19 +42,24 @@ def test_the_header_and_its_mirror_agree():
     facts = {name: value for name, value in vars(layout).items() if name.isupper() and type(value) is int}
     facts["PRIVATE_OFFSET + offsetof(struct private, bound)"] = facts.pop("BOUND_OFFSET")
     facts |= {"offsetof(struct frame, early)": 88, "offsetof(struct frame, hook)": 104}
+    facts["(TALLIES_OFFSET + sizeof(struct tallies) + 4095) / 4096 * 4096"] = facts.pop("SIZE_WITH_TALLIES")
     facts["offsetof(struct config, pid)"] = facts.pop("TOKEN_BYTES")
     facts |= {
-        member.name: member.value for kind in (layout.HookKind, layout.HookFlag, layout.CaptureOp) for member in kind
+        member.name: member.value
+        for kind in (layout.HookKind, layout.HookFlag, layout.CaptureOp, layout.Failure)
+        for member in kind
     }
     facts |= {
         f"sizeof(struct {name.lower()})": getattr(layout, name).size for name in ("CAPTURE", "HOOK", "CONFIG", "FRAME")
     }
     records = {"event": layout.RING_EVENT, "open_call": layout.OPEN_CALL, "ring": layout.RING, "shared": layout.SHARED}
+    records |= {name.lower(): getattr(layout, name) for name in ("TALLY_RULE", "TALLY", "COUNTED", "TALLIES")}
     for name, record in records.items():
         facts[f"sizeof(struct {name})"] = record.itemsize
         for member, (_, offset) in record.fields.items():
             facts[f"offsetof(struct {name}, {'sequence' if member == layout.SEQUENCE else member})"] = offset
     facts |= {
+        "LAST_FIELD_OFFSET + 8 + offsetof(struct event, arguments) <= sizeof(struct event)": 1,
         "ABANDONED": events.ABANDONED,
         "UNTIMED": events.UNTIMED,
         "offsetof(struct frame, link)": "FRAME_SIZE",

@@ -51,5 +51,5 @@ def library(name, soname, *flags, **options):
     return link
 
 
-def simulated_driver():
-    return library("simulated_cuda", "libcuda.so.1", "-Wl,-Bsymbolic")
+def simulated_driver(*flags):
+    return library("simulated_cuda", "libcuda.so.1", "-Wl,-Bsymbolic", *flags)

@@ -62,3 +62,13 @@ int cuCtxGetCurrent(void **context)
         on_any_call();
     return 0;
 }
+
+#ifdef FOR_CUDA_PYTHON
+#include <dlfcn.h>
+
+int cuGetProcAddress_v2(const char *name, void **function)
+{
+    *function = dlsym(dlopen("libcuda.so.1", RTLD_NOW | RTLD_NOLOAD), name);
+    return *function ? 0 : 500;
+}
+#endif

@@ -27,6 +27,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> Outcome:
+    if arguments.summary:
+        raise UsageError("a verdict needs to know when each call came; leave --summary out")
     files = [subject for subject in arguments.subjects if not re.fullmatch(r"[0-9,\s]+", subject)]
     if not files:
         return _watch(arguments)

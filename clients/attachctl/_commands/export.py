@@ -44,6 +44,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
         job = Job.surveyed(files, selection, progress.advance)
         if not job.processes:
             raise BadRecording(damage_message(job.damage))
+        job.require_events("to export")
         with product.writing() as file:
             count = writer.write(job, file)
     processes = [describe(job, process) for process in job.processes]

@@ -27,6 +27,7 @@ class Observed:
     from_ns: int
     to_ns: int = 0
     exited: bool = False
+    is_summary: bool = False
     probes: set[str] = field(default_factory=set)
 
     # From the client's samples
@@ -79,6 +80,8 @@ class Observed:
                 self.libraries = Counter({name: int(count) for name, count in note.get("libraries", {}).items()})
                 self.hottest = demangled_site(str(note["hottest"])) if note.get("hottest") else None
                 self.native_error = str(note["error"]) if "error" in note else None
+            case "summary":
+                self.is_summary = True
             case "end":
                 self.to_ns = int(note["monotonic_ns"])
                 self.exited = note["complete"] is not True

@@ -89,6 +89,8 @@ def _warnings(report: Report) -> list[str]:
         warnings.append(f"The recordings of {incomplete:,} of the processes are incomplete; see the end of this page.")
     if report["dropped"]:
         warnings.append(f"{report['dropped']:,} events were dropped, so a gap may hide calls.")
+    if any(process["summary"] for process in report["processes"]):
+        warnings.append("A recording made with --summary has no events, so only the tables show its calls.")
     return warnings
 
 

@@ -16,9 +16,10 @@ class Histogram:
         self.count = 0
         self.least = self.most = 0
         self._first = 0
-        self._buckets = np.zeros(0, np.int64)
+        self._buckets = np.zeros(0, np.float64)
 
-    def add(self, values: NDArray[np.uint64]) -> None:
+    def add(self, values: NDArray[np.uint64], weights: NDArray[np.float64] | None = None) -> None:
+        """`weights` say how often each value comes."""
         if not len(values):
             return
         least, most = int(values.min()), int(values.max())
@@ -27,11 +28,12 @@ class Histogram:
         buckets = values.astype(np.float64).view(np.int64)
         buckets >>= _SHIFT
         buckets -= first
-        counts = np.bincount(buckets if least else np.maximum(buckets, 0), minlength=_bucket(self.most) - first + 1)
+        found = np.bincount(buckets if least else np.maximum(buckets, 0), weights, _bucket(self.most) - first + 1)
+        counts = found.astype(np.float64)
         if self.count:
             counts[self._first - first :][: len(self._buckets)] += self._buckets
         self._first, self._buckets = first, counts
-        self.count += len(values)
+        self.count += len(values) if weights is None else int(weights.sum())
 
     def percentile(self, percent: int) -> int | None:
         """By nearest rank: the least value that this share of all does not exceed."""

@@ -57,7 +57,7 @@ class Process:
     def span(self) -> tuple[int, int]:
         """When it was recorded, on the job's clock."""
         stream = self.stream
-        ended = max(stream.ended_ns or self.last_ns, stream.started_ns)
+        ended = max(stream.ended_ns or _summed_up_ns(stream) or self.last_ns, stream.started_ns)
         return stream.started_ns + self.offset_ns, ended + self.offset_ns
 
 
@@ -116,6 +116,14 @@ class Job:
                 if reader.whole_bytes != self._whole_bytes[name]:
                     raise BadRecording(f"{name} changed while it was being read; try again")
 
+    def require_events(self, purpose: str) -> None:
+        for process in self.processes:
+            if process.stream.summary:
+                raise InvalidRequest(
+                    f"{process.file} was made with --summary, and has no events {purpose}; "
+                    "use a plain `report`, or record without that option"
+                )
+
     @property
     def window(self) -> tuple[int, int]:
         """The selected time, on the job's clock."""
@@ -147,7 +155,7 @@ class Job:
         for key, stream in reader.streams.items():
             # Two files may be copies of one recording, taken at different times.
             known = self._found.get(key)
-            if known is None or (stream.events, stream.complete) > (known.stream.events, known.stream.complete):
+            if known is None or _extent(stream) > _extent(known.stream):
                 self._found[key] = seen.get(stream.position, Process(stream, name))
         self._whole_bytes[name] = reader.whole_bytes
         if reader.damage or not reader.streams:
@@ -199,6 +207,8 @@ class Job:
         if self.selection.probes is not None and not self.selection.probes & probes:
             asked, known = (", ".join(sorted(names)) for names in (self.selection.probes, probes))
             raise InvalidRequest(f"the recordings hold no probe {asked}; they have {known or 'none'}")
+        if self.selection.by_time:
+            self.require_events("to select by time")
         end = max(process.span[1] for process in self.processes)
         if (self.selection.since_ns or 0) > end:
             raise InvalidRequest(f"the recordings end {end / 1e9:.3f} s after the first attach; give an earlier start")
@@ -225,6 +235,14 @@ def _reading(name: str) -> Iterator[None]:
         yield
     except OSError as error:
         raise unreadable(name, error) from None
+
+
+def _summed_up_ns(stream: Stream) -> int:
+    return stream.summary.monotonic_ns if stream.summary else 0
+
+
+def _extent(stream: Stream) -> tuple[int, int, bool]:
+    return _summed_up_ns(stream), stream.events, stream.complete
 
 
 def _order(process: Process) -> tuple[object, ...]:

@@ -13,6 +13,7 @@ from attachctl._reading.histogram import Histogram
 from attachctl._report_types import Call
 from attachctl._sections.section import Scope, Section, Table
 from attachd.recording.events import ABANDONED, IN_FLIGHT, NCCL_IN_PROGRESS, UNTIMED, Events, HookDescription, returned
+from attachd.recording.summary import MAX_COUNT, Tally
 
 _SIDES = {1: "H", 2: "D", 3: "D"}  # CUmemorytype: host, device, array
 _MAX_RESULTS = 1000
@@ -54,6 +55,22 @@ class _Totals:
                 if code in self.results or len(self.results) < _MAX_RESULTS:
                     self.results[code] += count
 
+    def add_tally(self, hook: HookDescription, tally: Tally) -> None:
+        self.count += tally.calls
+        self.errors += tally.errors
+        self.unfinished += tally.abandoned
+        self.untimed += tally.untimed
+        self.total_ns += tally.total_ns
+        self.bytes += tally.bytes
+        self.successful_ns += max(tally.total_ns - tally.failed_ns, 0)
+        if tally.returned:
+            middles, counts = zip(*tally.durations, strict=True)
+            values = np.clip(np.array([*middles, 0, MAX_COUNT], np.uint64), tally.min_ns, tally.max_ns)
+            self.durations.add(values, np.array([*counts, 0, 0], float))  # the last two only mark the extremes
+        if hook.failure in ("nonzero", "nccl"):
+            other = tally.errors + tally.results.get(NCCL_IN_PROGRESS, 0) * (hook.failure == "nccl")
+            self.results += Counter(tally.results | {0: tally.returned - other})
+
 
 class Calls(Section):
     key = "calls"
@@ -63,11 +80,17 @@ class Calls(Section):
 
     def add(self, hook: HookDescription, events: Events) -> None:
         for direction, alike in _by_direction(hook, events):
-            if (key := (hook.probe, hook.name, direction)) not in self._totals:
-                self._totals[key] = _Totals(hook)
-            self._totals[key].add(hook, alike)
+            self._totals_of(hook, direction).add(hook, alike)
+
+    def _totals_of(self, hook: HookDescription, direction: str | None) -> _Totals:
+        if (key := (hook.probe, hook.name, direction)) not in self._totals:
+            self._totals[key] = _Totals(hook)
+        return self._totals[key]
 
     def rows(self, scope: Scope) -> Iterator[Call]:
+        for tally in scope.stream.summary.tallies if scope.stream.summary else ():
+            if scope.selection.has_probe((hook := scope.stream.hooks[tally.hook]).probe) and tally.calls:
+                self._totals_of(hook, hook.labels.get("direction")).add_tally(hook, tally)
         for (probe, name, direction), totals in sorted(self._totals.items(), key=lambda item: -item[1].total_ns):
             durations, moved = totals.durations, totals.bytes if _moves_data(totals.hook) else 0
             yield Call(

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from attachctl._display import time_span
-from attachctl._names import kernel_name
+from attachctl._names import kernel_name, launches_in
 from attachctl._reading.grouping import counts_of, sums_of, where
 from attachctl._report_types import Kernel
 from attachctl._sections.section import Scope, Section, Table
@@ -29,6 +29,8 @@ class Kernels(Section):
                     self._device_ns.update(sums_of(handles, good["duration"]))
 
     def rows(self, scope: Scope) -> Iterator[Kernel]:
+        if (summary := scope.stream.summary) and scope.selection.has_probe("cuda"):
+            self._launches.update(launches_in(summary))
         names = {handle: kernel_name(scope.stream.names, handle) for handle in {*self._launches, *self._runs}}
         launches, runs, device_ns = (_by_name(each, names) for each in (self._launches, self._runs, self._device_ns))
         for name in sorted(set(names.values()), key=lambda name: (-device_ns[name], -launches[name], name)):

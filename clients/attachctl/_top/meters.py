@@ -1,11 +1,12 @@
 """What each process has done since the last look, as rates."""
 
 import time
-from typing import Self, TypedDict
+from typing import BinaryIO, Self, TypedDict
 
 from attachctl._client import Client
 from attachctl._display import by_rank, role_and_rank
 from attachctl._top.counters import Counters
+from attachctl._top.summary_counters import SummaryCounters
 from attachctl._types import CallInFlight, Target
 from attachctl._watch import usage
 
@@ -43,7 +44,7 @@ class Row(TypedDict):
 class Meters:
     def __init__(self, client: Client) -> None:
         self._client = client
-        self._counters: dict[str, Counters] = {}
+        self._counters: dict[str, Counters | SummaryCounters] = {}
         self._read_at: dict[str, float] = {}
         self._asked_at: dict[int, float] = {}
 
@@ -83,7 +84,11 @@ class Meters:
 
     def _row(self, recording: str, target: Target, in_flight: list[CallInFlight] | None, budget: float) -> Row:
         if recording not in self._counters:
-            self._counters[recording] = Counters(*next(self._client._open([recording])))
+
+            def opened() -> tuple[str, BinaryIO]:
+                return next(self._client._open([recording]))
+
+            self._counters[recording] = SummaryCounters(opened) if target.get("summary") else Counters(*opened())
             self._read_at[recording] = 0
         counters = self._counters[recording]
         counters.advance(budget)
