@@ -107,14 +107,11 @@ static int find_counters(struct copy *copy)
 
 static int measure(struct copy *copy)
 {
-    int registers, shared_bytes;
-    int error = driver.cuFuncGetAttribute(&registers, FUNC_NUM_REGS, copy->function)
-                    ?: driver.cuFuncGetAttribute(&shared_bytes, FUNC_SHARED_SIZE_BYTES, copy->function)
+    int shared_bytes;
+    int error = driver.cuFuncGetAttribute(&shared_bytes, FUNC_SHARED_SIZE_BYTES, copy->function)
                     ?: driver.cuDeviceGetAttribute(&copy->multiprocessors, DEVICE_MULTIPROCESSOR_COUNT, copy->device);
-    if (!error) {
+    if (!error)
         copy->extra_shared_bytes = shared_bytes - copy->original.shared_bytes;
-        copy->larger = copy->extra_shared_bytes > 0 || registers > copy->original.registers;
-    }
     return error;
 }
 
@@ -187,7 +184,15 @@ static bool is_idle(struct copy *copy, uint64_t *launches)
     return idle;
 }
 
-/* Returns whether the copy is idle. */
+static bool is_pinned(const struct copy *copy)
+{
+    pthread_mutex_lock(&lock);
+    bool pinned = copy->pinned;
+    pthread_mutex_unlock(&lock);
+    return pinned;
+}
+
+/* Returns whether the copy is idle, as far as its events tell. */
 static bool read_counters(struct copy *copy)
 {
     uint64_t launches, launches_after;
@@ -208,7 +213,7 @@ static bool read_counters(struct copy *copy)
         memcpy((char *)channel + copy->values, values, copy->value_bytes);
         copy->report->values = copy->values;
         copy->report->launches = launches_after;
-        copy->report->settled = idle && still_idle && launches == launches_after;
+        copy->report->settled = idle && still_idle && launches == launches_after && !is_pinned(copy);
         end_report(copy);
     }
     return idle && still_idle;
@@ -220,10 +225,7 @@ static void finish(struct copy *copy, bool last_chance)
     bool idle = read_counters(copy);
     if (!idle && !last_chance)
         return;
-    pthread_mutex_lock(&lock);
-    bool may_unload = idle && !copy->pinned;
-    pthread_mutex_unlock(&lock);
-    set_state(copy, release(copy, may_unload) ? UNLOADED : LEFT_LOADED, REROUTED);
+    set_state(copy, release(copy, idle && !is_pinned(copy)) ? UNLOADED : LEFT_LOADED, REROUTED);
 }
 
 /* Returns whether the copy is still loaded. */

@@ -49,7 +49,7 @@ struct copy {
 
     /* Under `gate`, and fixed while the state is LOADED. */
     handle module, function, stream;
-    bool in_primary_context, larger;
+    bool in_primary_context;
     int extra_shared_bytes, multiprocessors;
     uint64_t counters[MAX_COUNTERS];
     uint32_t values, value_bytes;

@@ -232,11 +232,10 @@ static enum outcome carry_attributes_over(const struct copy *copy, const struct 
     return REROUTED;
 }
 
-/* Blocks that all fit on the device at once may wait for each other, and would hang if fewer of ours did. */
+/* Blocks that all fit on the device at once may wait for each other, and would hang if fewer of ours did.
+ * That can be so even for a copy that is no larger: the original's cache configuration cannot be read. */
 static enum outcome check_occupancy(const struct copy *copy, const struct shape *shape)
 {
-    if (!copy->larger)
-        return REROUTED;
     int threads = shape->block[0] * shape->block[1] * shape->block[2], theirs, ours;
     typeof(driver.cuOccupancyMaxActiveBlocksPerMultiprocessor) fit = driver.cuOccupancyMaxActiveBlocksPerMultiprocessor;
     if (fit(&theirs, copy->original.function, threads, shape->shared_bytes) ||

@@ -21,9 +21,9 @@ def evaluator(job):
     return lambda expression: json.loads(job.ask(expression))
 
 
-def plan_for_add(modules=1):
+def plan_for_add(modules=1, passes=(count_threads, time_blocks)):
     ptx = Module(PLAIN).only("add")
-    for each in (count_threads, time_blocks):
+    for each in passes:
         ptx = each.process_input({"input": {"full_ptx": ptx, "to_patch_kernel": "add"}})["output_ptx"]
     return Plan(("both",), (Kernel("add", None, modules, (2,), (Variant(80, ptx, (Counter(THREADS, 8, 1),)),)),))
 

@@ -11,6 +11,7 @@ import pytest
 
 from attachd import rerouting
 from attachd.ptx.outcomes import Outcome
+from attachd.ptx.passes import count_threads
 from attachd.ptx.plan import MAX_COUNTER_BYTES
 from attachd.rerouting import layout
 from attachd.rerouting.exchange import Exchange, first_content
@@ -136,6 +137,19 @@ def test_attributes_carry_over_whenever_they_are_set(job):
 def test_a_grid_that_fits_at_once_must_still_fit(job):
     job("cu.cuFuncSetAttribute(add, 8, 50 << 10)", "[launch(add, grid=grid, shared=50 << 10) for grid in (2, 4, 5)]")
     assert job.outcomes() == {"REROUTED": 2, "OCCUPANCY": 1}
+
+
+def test_a_grid_that_fits_only_by_the_originals_cache_config_stays(rerouted):
+    job = rerouted(plan_for_add(passes=[count_threads]))
+    job("cu.cuCtxSetCacheConfig(2)", "cu.cuFuncSetCacheConfig(add, 1)")
+    job("[launch(add, grid=grid, shared=40 << 10) for grid in (2, 4)]")
+    assert job.outcomes() == {"REROUTED": 1, "OCCUPANCY": 1}
+
+
+def test_counters_are_not_settled_when_a_kernels_end_cannot_be_seen(job):
+    job("sim('holding', 1)", "fail('cuEventRecord')", "launch(add)")
+    assert job("detach()") == 1
+    assert [(copy.report.launches, copy.report.settled) for copy in job.copies()] == [(1, 0)]
 
 
 @pytest.mark.parametrize(

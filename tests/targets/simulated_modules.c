@@ -12,11 +12,12 @@
 enum { INVALID_VALUE = 1, INVALID_CONTEXT = 201, INVALID_PTX = 218, INVALID_HANDLE = 400, NOT_FOUND = 500 };
 enum { NOT_READY = 600, OUT_OF_RESOURCES = 701, DESTROYED = 709, CAPTURE_IMPLICIT = 906, INJECTED = 999 };
 enum { SHARED = 1, REGISTERS = 4, PTX_VERSION = 5, DYNAMIC = 8, CARVEOUT = 9, ATTRIBUTES = 16, SHARED_LIMIT = 100 << 10 };
+enum { PREFER_L1 = 2 };
 
-struct context { int alive, device, retained; unsigned long long id; };
+struct context { int alive, device, retained, cache; unsigned long long id; };
 struct stream { struct context *context; unsigned long long id; int capturing; long held; };
 struct event { struct stream *stream; long held; };
-struct function { char kind, name[128]; struct module *module; int attributes[ATTRIBUTES], parameters; long held; };
+struct function { char kind, name[128]; struct module *module; int attributes[ATTRIBUTES], parameters, cache; long held; };
 struct module {
     int alive, functions, globals, ours, in_graph;
     struct context *context;
@@ -234,10 +235,13 @@ int cuFuncSetAttribute(struct function *function, int attribute, int value)
         return INVALID_VALUE;
     return function->attributes[attribute] = value, 0;
 }
+int cuCtxSetCacheConfig(int config) { IN_CONTEXT; CURRENT->cache = config; return 0; }
+int cuFuncSetCacheConfig(struct function *function, int config) { OF_FUNCTION; function->cache = config; return 0; }
 int cuOccupancyMaxActiveBlocksPerMultiprocessor(int *blocks, struct function *function, int threads, size_t shared)
 {
     OF_FUNCTION;
-    int by_memory = SHARED_LIMIT / (shared + function->attributes[SHARED] ?: 1), by_threads = 2048 / (threads ?: 1);
+    int room = (function->cache ?: function->module->context->cache) == PREFER_L1 ? SHARED_LIMIT / 2 : SHARED_LIMIT;
+    int by_memory = room / (shared + function->attributes[SHARED] ?: 1), by_threads = 2048 / (threads ?: 1);
     return *blocks = by_memory < by_threads ? by_memory : by_threads, 0;
 }
 
