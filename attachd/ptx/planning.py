@@ -66,9 +66,11 @@ class Planner:
         return Kernel(name, None, len(units), tuple(sorted(set(sizes))), variants)
 
     def _sources(self, name: str, unit: Unit) -> dict[int, str]:
-        """By virtual architecture. The driver reports sm_90a as 90 too, and prefers it, so only its PTX will do."""
+        """By virtual architecture. The driver reports sm_90a as 90 too, so only the PTX of what runs will do."""
         images = [(image.target, image) for image in unit.images if image.target and name in image.kernels]
-        preferred = {target_number(each): each for each in sorted((target for target, _ in images), key=target_order)}
+        # It prefers any machine code to PTX, and then the most specific.
+        ranked = sorted((image.ptx is None, target_order(target), target) for target, image in images)
+        preferred = {target_number(target): target for _, _, target in ranked}
         sources = {}
         for target, image in images:
             if image.ptx and target == preferred[target_number(target)]:

@@ -80,6 +80,7 @@ def using(declaration, statement):
         ([unit(PLAIN), unit(header() + kernel(amount=2))], "2 modules have a kernel of that name"),
         ([unit(PLAIN), unit("sm_80")], "2 modules have a kernel of that name"),
         ([unit(header("sm_90") + kernel(), "sm_90a")], "another variant of the architecture"),
+        ([unit(header("sm_90a") + kernel(), "sm_90")], "another variant of the architecture"),
     ],
 )
 def test_refusals(units, reason):
@@ -111,6 +112,15 @@ def test_nvccs_own_tables_are_no_state_but_the_programs_are():
     assert [code_hazard(plain, name) for name in plain.kernels] == [None] * 3
     assert state_of(Module(samples.compiled("-arch=sm_80", "-ptx", "-DSTATE").read_text())) == ["calls", "weights"]
     assert state_of(Module(using(".global .b8 unused[1];", "// unused"))) == []
+
+
+@pytest.mark.parametrize("flags", [(), ("-G",)], ids=str)
+def test_a_kernel_may_use_its_strings_but_not_hand_them_out(flags):
+    module = Module(samples.compiled("-arch=sm_80", "-ptx", *flags, source="literals.cu").read_text())
+    assert state_of(module) == []
+    hazards = {name: code_hazard(module, name) for name in module.kernels}
+    assert {name for name, hazard in hazards.items() if not hazard} == {"prints", "reads"}
+    assert len(hazards) == 6 and all("would outlive the copy" in hazard for hazard in hazards.values() if hazard)
 
 
 def test_too_many_kernels_are_refused_before_any_pass_runs():
