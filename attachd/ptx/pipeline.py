@@ -15,13 +15,14 @@ from attachd.ptx.module import Module
 from attachd.ptx.passes import BUILT_IN
 
 _GRACE_SECONDS = 30  # for the runner itself, which keeps the pass's time
+_MAX_SECONDS = 20 * 24 * 3600  # poll() takes 31 bits of milliseconds
 _STDERR_SHOWN = 1000
 
 
 class Pass:
     def __init__(self, given: str, seconds: float = runner.DEFAULT_SECONDS) -> None:
         """`given` is the name of a built-in pass, or a path."""
-        self._seconds = seconds
+        self._seconds = min(seconds, _MAX_SECONDS)
         self.printed = b""  # in its latest `apply`
         self.name = self._label = given
         if (built_in := given.strip().lower().replace("_", "-")) in BUILT_IN:

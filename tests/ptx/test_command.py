@@ -46,6 +46,12 @@ def test_the_manuals_pass_works_and_what_it_prints_is_shown(tmp_path):
     assert "[returns]" in (tmp_path / "in.ptx").read_text()
 
 
+def test_the_longest_timeout_is_accepted(tmp_path):
+    (tmp_path / "in.ptx").write_text(PLAIN)
+    arguments = "run in.ptx --kernel add --pass count-threads --pass-timeout 8760h -o out.ptx"
+    assert ptx(*arguments.split(), cwd=tmp_path)["passes"][0]["modified"]
+
+
 def test_the_table_keeps_names_as_text(tmp_path):
     (tmp_path / "f").write_bytes(fatbin(entry(PLAIN), entry(cubin("add", "\033[2J"), "sm_86")))
     assert attachctl_run("ptx", "list", tmp_path / "f").stdout.splitlines() == [
