@@ -13,11 +13,13 @@ from attachd.ptx.module import MAX_PTX_BYTES
 
 MAGIC = struct.pack("<IHH", 0xBA55ED50, 1, 16)  # with the version and the header's size
 _HEADER_BYTES = 16
-_ENTRY = struct.Struct("<H2xIQI8xI8xQ8xQ")
+_ENTRY = struct.Struct("<H2xIQII4xI8xQ8xQ")
+_OPTIONS = struct.Struct("<II")  # where in the header their text is, and its length
 _PTX, _CUBIN = 1, 2
 _LZ4, _ZSTD, _ONE_ARCHITECTURE, _ONE_FAMILY = 0x2000, 0x8000, 0x100000, 0x200000
 _MAX_CUBIN_BYTES = 1 << 30
 _MAX_ENTRIES = 4096
+_MAX_OPTION_BYTES = 1 << 16
 _SCAN_BYTES = 1 << 20
 
 
@@ -28,6 +30,7 @@ class Entry(NamedTuple):
     offset: int
     stored_bytes: int
     size: int
+    options: str  # for ptxas, with PTX
 
     def content(self, read: Read) -> bytes:
         limit = MAX_PTX_BYTES if self.is_ptx else _MAX_CUBIN_BYTES
@@ -53,16 +56,24 @@ def entries(read: Read, start: int, end: int) -> list[Entry]:
     for _ in range(_MAX_ENTRIES):
         if position == end:
             return found
-        kind, header, padded, packed, number, flags, unpacked = _ENTRY.unpack(read(position, _ENTRY.size))
+        kind, header, padded, packed, options_at, number, flags, unpacked = _ENTRY.unpack(read(position, _ENTRY.size))
         if header < _ENTRY.size or position + header + padded > end or packed > padded:
             raise BadDeviceCode("a fatbin's entry is malformed")
         if kind in (_PTX, _CUBIN):
             suffix = "a" if flags & _ONE_ARCHITECTURE else "f" if flags & _ONE_FAMILY else ""
             compression = "zstd" if flags & _ZSTD else "lz4" if flags & _LZ4 else None
             sizes = (packed, unpacked) if compression else (padded, padded)
-            found.append(Entry(kind == _PTX, f"sm_{number}{suffix}", compression, position + header, *sizes))
+            options = _options(read(position, min(header, _MAX_OPTION_BYTES)), options_at) if kind == _PTX else ""
+            found.append(Entry(kind == _PTX, f"sm_{number}{suffix}", compression, position + header, *sizes, options))
         position += header + padded
     raise BadDeviceCode(f"a fatbin has more than {_MAX_ENTRIES:,} entries")
+
+
+def _options(header: bytes, at: int) -> str:
+    if not _ENTRY.size <= at <= len(header) - _OPTIONS.size:
+        return ""
+    start, length = _OPTIONS.unpack_from(header, at)
+    return header[start : start + length].decode("ascii", errors="replace")
 
 
 def spans(read: Read, start: int, end: int) -> Iterator[tuple[int, int]]:

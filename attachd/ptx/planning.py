@@ -16,6 +16,8 @@ from attachd.ptx.sources import Unit
 
 # These are numbered through the whole module, so they differ between copies of one template.
 _NUMBERED = re.compile(r"\$?\bL?_*(?:BB|tmp|func_begin|func_end)\d+(?:_\d+)?\b|__local_depot\d+|\$str(?:\$\d+)?")
+# Blocks may count on these to see each other's writes. The defaults are `ca` and `wb`.
+_CACHE_OPTION = re.compile(r"(?:-[df][ls]cm|--(?:def|force)-(?:load|store)-cache)[= ]+(?!ca|wb)[a-z]{2}")
 _WORD_BYTES = {"u32": 4, "s32": 4, "b32": 4, "u64": 8, "s64": 8, "b64": 8}
 
 
@@ -80,6 +82,8 @@ class Planner:
                 if state := self._state(module):
                     listed = ", ".join(state[:3]) + (", ..." if state[3:] else "")
                     raise CannotReroute(f"its module has global or constant state ({listed}), which a copy would split")
+                if option := _CACHE_OPTION.search(image.options):
+                    raise CannotReroute(f"it was built with ptxas's {option[0]}, which a copy would lack")
                 if hazard := code_hazard(module, name):
                     raise CannotReroute(hazard)
                 sources[target_number(target)] = module.only(name)

@@ -26,6 +26,7 @@ class Image(NamedTuple):
     compression: str | None
     kernels: list[str]
     ptx: str | None
+    options: str = ""  # that the build gave to ptxas
 
 
 class Unit(NamedTuple):
@@ -129,7 +130,7 @@ def _image(entry: fatbin.Entry, read: Read) -> Image:
     text = module.decode(content)
     if not module.looks_like_ptx(text[: 1 << 20]):
         raise BadDeviceCode(f"its PTX for {entry.target} is not in the clear")
-    return Image(entry.target, entry.compression, module.kernel_names(text), text)
+    return Image(entry.target, entry.compression, module.kernel_names(text), text, entry.options)
 
 
 def _in_mapped_file(process: Process, mappings: list[Mapping], warn: Warn) -> Iterator[Unit]:

@@ -143,6 +143,13 @@ def test_any_plan_is_decoded_or_refused():
             assert Plan.decode(plan.encode()) == plan
 
 
+@pytest.mark.parametrize("option", ["-dlcm=cg", "--def-store-cache,wt"])
+def test_a_build_that_changes_how_memory_is_cached_is_refused(option):
+    built = samples.compiled("-arch=sm_80", "-fatbin", "-Xptxas", option)
+    (add,) = planned(*in_file(str(built), pytest.fail)).kernels
+    assert option.replace(",", " ") in str(add.refusal).replace("cache=", "cache ")
+
+
 def test_every_kernel_of_an_ordinary_program_is_accepted():
     program = samples.compiled("-arch=sm_80", "--compress-mode=size")
     plan = Planner([InProcess()], lambda _: True).plan(in_file(str(program), pytest.fail))
