@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from attachd.recording.events import Events, HookDescription
+from attachd.recording.events import IN_FLIGHT, Events, HookDescription
 
 _KINDS = ("lock", "futex", "socket", "poll", "cpu")
 _LOCK, _CPU = _KINDS.index("lock"), _KINDS.index("cpu")
@@ -55,6 +55,7 @@ class WaitTotals:
         self._threads: dict[int, ThreadWaits] = {}
         self._cpu: dict[int, tuple[int, int]] = {}  # least and most
         self._span = (2**63, 0)
+        self._parked_ns = 0  # the main thread's longest wait that reaches past an end of the recording
         self._waiting: list[Events] = []
         self._count = 0
 
@@ -65,6 +66,9 @@ class WaitTotals:
                 columns = hook.columns(calls)
                 self._waiting.append(_as_waits(hook, calls, columns))
                 self._count += len(calls)
+                cut_off = (calls["flags"] & IN_FLIGHT != 0) | (columns.get("began_earlier", 0) != 0)
+                parked = calls["duration"][cut_off & (calls["thread"] == self._main)]
+                self._parked_ns = max(self._parked_ns, int(parked.max(initial=0)))
                 if "cpu_ns" in columns:
                     self._track_cpu(calls["thread"], columns["cpu_ns"])
         if self._count >= _WAITS_AT_ONCE:
@@ -108,10 +112,13 @@ class WaitTotals:
         row.cpu_ns = most - least
 
     def _driver(self) -> int:
-        """The main thread, unless that is parked while another does real work."""
-        span, main = self._span[1] - self._span[0], self._threads.get(self._main)
+        """The main thread, unless that is parked while another does real work.
+
+        The span is only that of the waits, so one that is seen from its start to its end can fill it too.
+        """
+        span = self._span[1] - self._span[0]
         busiest = max(self._threads.values(), key=lambda row: row.cpu_ns)
-        parked = main and main.longest_ns >= _PARKED_SHARE * span
+        parked = self._parked_ns >= _PARKED_SHARE * span
         return busiest.thread if parked and busiest.cpu_ns >= _BUSY_SHARE * span else self._main
 
 

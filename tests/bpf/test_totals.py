@@ -8,7 +8,7 @@ import pytest
 
 from attachd.probes import dataload, dist_sync
 from attachd.recording import file_access, waits
-from attachd.recording.events import EVENT
+from attachd.recording.events import EVENT, IN_FLIGHT
 from attachd.recording.file_access import UNKNOWN, FileTotals
 from attachd.recording.waits import WaitTotals
 
@@ -93,9 +93,17 @@ def test_a_contended_mutex_holds_up_any_thread():
 
 
 @pytest.mark.parametrize(("work", "holding"), [(500, 2), (1, MAIN)], ids=["a launcher", "a hang with a heartbeat"])
-def test_a_parked_main_thread_yields_to_one_that_works(work, holding):
-    rows = by_thread(wait(MAIN, 0, 1000), wait(2, 0, 100, cpu_ns=7), wait(2, 800, 900, cpu_ns=7 + work))
+@pytest.mark.parametrize("began_earlier", [1, 0], ids=["since before the attach", "until after the detach"])
+def test_a_parked_main_thread_yields_to_one_that_works(work, holding, began_earlier):
+    parked = wait(MAIN, 0, 1000, began_earlier=began_earlier)
+    parked["flags"] = 0 if began_earlier else IN_FLIGHT
+    rows = by_thread(parked, wait(2, 0, 100, cpu_ns=7), wait(2, 800, 900, cpu_ns=7 + work))
     assert [thread for thread, row in rows.items() if row.role == "holding"] == [holding]
+
+
+def test_a_wait_that_begins_and_ends_within_the_recording_does_not_park_the_main_thread():
+    rows = by_thread(wait(MAIN, 0, 1000), wait(2, 0, 100, cpu_ns=7), wait(2, 800, 900, cpu_ns=507))
+    assert [thread for thread, row in rows.items() if row.role == "holding"] == [MAIN]
 
 
 def test_totals_carry_over_from_one_window_to_the_next(monkeypatch):
