@@ -80,6 +80,25 @@ def test_for_root_the_recording_goes_on_through_an_exec(reader, watch, folder, c
     assert watched.rows()[-1]["thread"] == job.pid
 
 
+def test_files_keep_their_names_through_an_exec_after_the_main_thread_has_left(reader, watch, folder):
+    job = reader()
+    watched = watch(job.pid, "dataload")
+    job.ask("leave"), job.ask("once other")
+    job.send("exec ./reader")
+    job.expect("ready")
+    assert watched.bytes_in(folder) == {"other": 11, "early": 0, "data": 1}
+
+
+def test_that_exec_does_not_revive_a_recording_that_has_ended(reader, watch):
+    job = reader(uid=OWNER)
+    watched = watch(job.pid, "dataload", uid=OWNER, tree=True)
+    job.ask("leave"), job.ask("hide")
+    seen = len(watched.drain())
+    job.send("exec ./reader")
+    job.expect("ready")
+    assert "credentials" in watched.registration.ended and len(watched.drain()) == seen
+
+
 @pytest.mark.parametrize(
     ("command", "tree", "why"),
     [

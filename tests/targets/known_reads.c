@@ -67,11 +67,12 @@ static void *read_early(void *count)
     return (void *)syscall(SYS_gettid);
 }
 
-int main(void)
+static void *serve(void *predecessor)
 {
-    early = open("early", O_RDONLY);
-    read_once("data", 1);
-    say("ready");
+    if (predecessor) {
+        CHECK(pthread_join((pthread_t)predecessor, NULL) == 0);
+        say("ok 0");
+    }
     for (;;) {
         const char *line = next_command(), *word = strchr(line, ' ') ? strchr(line, ' ') + 1 : "";
         long answer = 0, began = now_ns();
@@ -98,9 +99,20 @@ int main(void)
             run((void *)word);
         } else if (is_command(line, "hide")) {
             CHECK(prctl(PR_SET_DUMPABLE, 0) == 0);
+        } else if (is_command(line, "leave")) { /* another thread takes over the input */
+            start_thread(serve, (long)pthread_self());
+            syscall(SYS_exit, 0);
         } else if (is_command(line, "exit")) {
-            return 0;
+            exit(0);
         }
         say("ok %ld", answer);
     }
+}
+
+int main(void)
+{
+    early = open("early", O_RDONLY);
+    read_once("data", 1);
+    say("ready");
+    serve(NULL);
 }

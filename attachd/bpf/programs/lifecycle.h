@@ -63,8 +63,12 @@ SECTION("tp_btf/sched_process_exec") int on_exec(u64 *context)
     if ((int)context[1] != task->pid) {
         struct process_key key = key_of(task);
         struct member *inherited = map_lookup(&headless, &key);
-        if (inherited && map_lookup(&outcomes, &inherited->id))
+        struct outcome *so_far = inherited ? map_lookup(&outcomes, &inherited->id) : NULL;
+        /* The copy dates from the main thread's exit. The recording may have ended since, or numbered more files. */
+        if (so_far && !so_far->ended) {
+            inherited->last_file = monotonic_ns();
             task_storage(&members, task, inherited, CREATE);
+        }
         map_delete(&headless, &key);
     }
     struct member *member = member_of(task, 0);
