@@ -3,11 +3,12 @@
 import errno
 import threading
 from collections import deque
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import numpy as np
 
 from attachd.attachment import uprobe_selection
+from attachd.attachment.blocking import READ_SECONDS
 from attachd.attachment.uprobe_follower import UprobeFollower
 from attachd.attachment.uprobe_selection import UprobeSelection, probe_status
 from attachd.bpf import loader
@@ -34,6 +35,7 @@ BY_TRACEPOINTS, BY_UPROBES = tuple(_TRACEPOINT_PROBES), tuple(uprobe_selection.P
 EXITED = "the process exited"
 
 _FILES_IN_A_NOTE = 2000
+_UNREAD = "its libraries have not been read yet; if this lasts, look for a hung file system"
 _ENDS = {
     End.EXITED: EXITED,
     End.EXECUTED: "the process ran another program",
@@ -81,7 +83,14 @@ def register(process: Process, owner: Caller, names: list[str], *, tree: bool) -
             obstacle = _refused(error)
         if obstacle:
             probes = {name: probe_status([], obstacle) for name in names}
-    return Registration(process.copy(), owner, member, names, probes, obstacle)
+    with ExitStack() as undo:
+        if member:
+            undo.callback(member.close)
+        registration = Registration(process.copy(), owner, member, names, probes, obstacle)
+        undo.callback(registration.close)
+        _take_first_look([registration])
+        undo.pop_all()
+    return registration
 
 
 class Registration:
@@ -107,17 +116,20 @@ class Registration:
         self._following = threading.Lock()
         followed = [name for name in names if name not in settled]
         self._uprobes = UprobeFollower(process, owner, member, followed) if process and member and followed else None
-        self.catch_up()
+
+    @property
+    def has_uprobes(self) -> bool:
+        return bool(self._uprobes)
 
     @property
     def probes(self) -> Json:
         known = self._settled | (self._uprobes.probes if self._uprobes else {})
-        return {name: known.get(name) or probe_status([], self.ended) for name in self._names}
+        return {name: known.get(name) or probe_status([], self.ended or _UNREAD) for name in self._names}
 
     @property
     def can_record(self) -> bool:
         """Now, or once a library is loaded."""
-        return bool(self._uprobes) or any(probe["active"] for probe in self._settled.values())
+        return self.has_uprobes or any(probe["active"] for probe in self._settled.values())
 
     @property
     def descriptions(self) -> list[HookDescription]:
@@ -186,6 +198,7 @@ class Registration:
         for child in self._member.job.births() if self._member else ():
             registration = Registration(_open(child), self._owner, child, self._names, self._settled)
             born.append((child.pid, from_job(child.outcome().name), registration))
+        _take_first_look([registration for _, _, registration in born])
         return born
 
     def close(self) -> None:
@@ -196,6 +209,20 @@ class Registration:
             self._member.close()
         if self.process:
             self.process.close()
+
+
+def _take_first_look(registrations: list[Registration]) -> None:
+    """Reading a job can block for ever, and our callers cannot be abandoned. What is left waits for `catch_up`."""
+
+    def look() -> None:
+        for registration in registrations:
+            registration.catch_up()
+
+    if any(registration.has_uprobes for registration in registrations):
+        looking = threading.Thread(target=look, daemon=True)
+        with suppress(RuntimeError):  # no thread is to be had
+            looking.start()
+            looking.join(READ_SECONDS)
 
 
 def _start(process: Process, owner: Caller, names: list[str], probes: Json, tree: bool) -> Member:

@@ -28,6 +28,7 @@ class KernelWatch:
         self._notes: list[Note] = []
         self._last: tuple[Events, list[Note]] | None = None
         self._final_probes: Json | None = None
+        self._unlisted = 0  # calls in flight that could not be listed count as one dropped event
         self.dropped = 0
 
     @classmethod
@@ -59,7 +60,7 @@ class KernelWatch:
             return last
         events, notes = self.registration.drain()
         self.registration.reported_drops = self.registration.dropped
-        self.dropped = self.registration.reported_drops - self._dropped_before
+        self.dropped = self.registration.reported_drops - self._dropped_before + self._unlisted
         notes, self._notes = self._notes + notes, []
         return events, notes
 
@@ -73,7 +74,10 @@ class KernelWatch:
 
     def stop(self) -> None:
         """Before the pause of a detach, which would show as interrupted calls. The next drain has the last events."""
-        open_calls = self.registration.in_flight()
+        try:
+            open_calls = self.registration.in_flight()
+        except OSError:  # out of descriptors, say, which must not keep the job from being cleaned
+            open_calls, self._unlisted = np.zeros(0, EVENT), 1
         events, notes = self.drain()
         recent = events[np.isin(events["start"], open_calls["start"])]
         returned = set(recent[["thread", "start"]].tolist())

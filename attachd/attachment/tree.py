@@ -74,6 +74,9 @@ class Tree:
         if self.settled.is_set():
             return False
         await self._collect_births([registration])
+        if self.settled.is_set():  # meanwhile
+            await self.settle()
+            return False
         goes_on = self.is_following and attachment.ending is JOB_REPLACED
         self._births += [(attachment.pid, attachment.name, registration)] * goes_on
         return goes_on
@@ -118,9 +121,13 @@ class Tree:
             while closing := [each for each in self.members if each.kernel and each.ending and not each.ended.is_set()]:
                 await closing[0].ended.wait()  # each hands on its last children
             welcome_all()
+        await self.settle()
+
+    async def settle(self) -> None:
+        """Lets go of the children that nobody will attach now, which would keep the programs loaded."""
         self.settled.set()
-        for _, _, birth in self._births:
-            await in_thread(birth.close)
+        while self._births:
+            await in_thread(self._births.pop()[2].close)
 
     def _has_life(self) -> bool:
         return bool(self.family or self._births or self._registrations())
@@ -176,7 +183,7 @@ class Trees:
         except Exception as fault:  # of this tree alone; its members go on
             as_error(fault)
             tree.stop_following()
-            tree.settled.set()
+            await tree.settle()
 
     def remove(self, tree: Tree) -> None:
         if tree in self.all:

@@ -40,17 +40,24 @@ class Member:
         self.files: list[Json] = []
         self.overflow = self.refused_children = 0
         self._outcome = Outcome(0, 0, 0, 0, b"")
+        # Trio's thread asks for the outcome, and the job's lock is held through drains and the verifier's runs.
+        self._outcome_lock, self._is_removed = threading.Lock(), False
 
     def outcome(self) -> Outcome:
         """After the close, as it last was."""
-        with self.job.lock:
-            if self.number in self.job.members and (raw := _get("outcomes", self.number, layout.OUTCOME.size)):
+        with self._outcome_lock:
+            if not self._is_removed and (raw := _get("outcomes", self.number, layout.OUTCOME.size)):
                 self._outcome = Outcome._make(layout.OUTCOME.unpack(raw))
             return self._outcome._replace(
                 dropped=self._outcome.dropped + self.overflow,
                 lost_children=self._outcome.lost_children + self.refused_children,
                 name=self._outcome.name.partition(b"\0")[0],
             )
+
+    def freeze_outcome(self) -> None:
+        """Before its map can be closed."""
+        with self._outcome_lock:
+            self._is_removed = True
 
     def take(self) -> tuple[Events, list[Json]]:
         """The events since the last time, and the files that they are the first to mention."""
@@ -166,6 +173,7 @@ class Job:
 
     def remove(self, member: Member) -> None:
         if self.members.pop(member.number, None):
+            member.freeze_outcome()
             self.waiting -= sum(map(len, member.waiting)) + len(member.files)
             member.waiting, member.files = [], []
             _unregister(member.number, member.pid)
