@@ -9,6 +9,7 @@ from typing import TypeVar, TypeVarTuple
 import trio
 
 from attachd.protocol.errors import OperationTimedOut
+from attachd.tracer import quiet
 
 T = TypeVar("T")
 Arguments = TypeVarTuple("Arguments")
@@ -25,7 +26,7 @@ async def read_job(pid: int, function: Callable[[*Arguments], T], *arguments: *A
     def read() -> T:
         _reads[threading.get_ident()] = (pid, time.monotonic())
         try:
-            return function(*arguments)
+            return _between_pauses(function, *arguments)
         finally:
             del _reads[threading.get_ident()]
 
@@ -39,7 +40,14 @@ async def read_job(pid: int, function: Callable[[*Arguments], T], *arguments: *A
 
 async def in_thread(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
     """For our own files. Runs to its end."""
-    return await trio.to_thread.run_sync(partial(function, *arguments), limiter=trio.CapacityLimiter(1))
+    return await trio.to_thread.run_sync(
+        partial(_between_pauses, function, *arguments), limiter=trio.CapacityLimiter(1)
+    )
+
+
+def _between_pauses(function: Callable[[*Arguments], T], *arguments: *Arguments) -> T:
+    with quiet.between_pauses():
+        return function(*arguments)
 
 
 def backoff(elapsed: float) -> float:

@@ -3,7 +3,7 @@
 import errno
 import resource
 from contextlib import ExitStack
-from itertools import groupby
+from itertools import groupby, islice
 
 from attachd.attachment.plan import Plan
 from attachd.interposer import layout
@@ -32,8 +32,8 @@ def install(pause: Pause, plan: Plan) -> Rings | None:
     plan.journal.owner.require_access(pause.process, list(pause.threads))  # stopped, it cannot change any more
     _check_unchanged(pause, plan)
     stacks = Stacks(pause, plan.maps)
-    positions, moves = stacks.positions(), {old: new for patch in plan.patches for old, new in patch.moves}
-    _check_movable(plan, positions, moves)
+    positions = stacks.positions()
+    _check_movable(plan, positions)
     _check_stub_is_free(pause, plan)
     _check_seccomp(pause, plan)
     pause.seizure.check_wanted()
@@ -41,7 +41,7 @@ def install(pause: Pause, plan: Plan) -> Rings | None:
         rings = _map(pause, plan)
         _fill_table(pause, plan)
         # Moved before the jumps are written, so that the job is sound after every single step.
-        stacks.move(positions, moves)
+        stacks.move(positions, plan.moves)
         for patch in plan.patches:
             patch.apply(pause.memory)
     except CallFailed as failure:
@@ -53,18 +53,18 @@ def install(pause: Pause, plan: Plan) -> Rings | None:
 
 def _check_unchanged(pause: Pause, plan: Plan) -> None:
     journal = plan.journal
-    unchanged = all(pause.memory.holds(address, expected) for address, expected in plan.expected.items())
+    unchanged = plan.expected.are_in(pause.memory)
     unchanged &= plan.is_first or journal.main_region.is_present(pause.memory, journal.token)
     if not unchanged or not journal.slacks[-1].is_usable(pause.memory, journal.token):
         raise PlanOutdated("its libraries keep changing")
 
 
-def _check_movable(plan: Plan, positions: list[Position], moves: dict[int, int]) -> None:
-    inside = {patch.address + offset: patch for patch in plan.patches for offset in range(1, len(patch.replacement))}
+def _check_movable(plan: Plan, positions: list[Position]) -> None:
+    stub = plan.journal.slacks[-1].span
     for tid, pc, _ in positions:
-        if pc in inside and pc not in moves:
-            raise NotNow(f"thread {tid} will resume in the middle of an instruction of {inside[pc].name}")
-        if pc in plan.journal.slacks[-1].span:
+        if pc in plan.unmovable:
+            raise NotNow(f"thread {tid} will resume in the middle of an instruction of {plan.unmovable[pc]}")
+        if pc in stub:
             raise NotNow(f"thread {tid} has yet to leave the stub of a daemon that died")
 
 
@@ -77,7 +77,7 @@ def _check_stub_is_free(pause: Pause, plan: Plan) -> None:
 
 def _check_seccomp(pause: Pause, plan: Plan) -> None:
     pc, sizes_segments = plan.journal.main_region.start, any(patch.name == "shmat" for patch in plan.patches)
-    for thread in map(pause.facts, pause.threads):
+    for thread in pause.filtered_threads():
         policy = pause.policy(thread)
         for call in (*HOOK_CALLS, *[GATE_CALL] * bool(plan.guests)):
             policy.require(call, pc)
@@ -124,9 +124,10 @@ def _fill_table(pause: Pause, plan: Plan) -> None:
 
 def _find_tid_offset(pause: Pause) -> int:
     """Zero if the threads have no block that we know, and hooks must ask the kernel."""
-    threads = {tid: registers.thread_pointer for tid, registers in pause.threads.items() if registers.is_user_thread}
-    sample = list(threads.items())[:_THREADS_TO_CHECK]
-    if all(threads.values()) and all(pause.memory.holds(block, block.to_bytes(8, "little")) for _, block in sample):
+    blocks = ((tid, registers.thread_pointer) for tid, registers in pause.threads.items() if registers.is_user_thread)
+    sample = list(islice(blocks, _THREADS_TO_CHECK))
+    all_have_one = all(registers.thread_pointer or not registers.is_user_thread for registers in pause.threads.values())
+    if all_have_one and all(pause.memory.holds(block, block.to_bytes(8, "little")) for _, block in sample):
         for offset in _TID_OFFSETS:
             expected = ((block + offset, pause.facts(tid).own_tid.to_bytes(4, "little")) for tid, block in sample)
             if all(pause.memory.holds(address, own_tid) for address, own_tid in expected):

@@ -24,6 +24,7 @@ from attachd.probes.declare import find_driver
 from attachd.process import procfs
 from attachd.process.handle import Process
 from attachd.process.maps import PAGE, Maps
+from attachd.process.memory import ExpectedBytes
 from attachd.process.modules import Module, ProcessView
 from attachd.process.threads import ThreadFacts, read_threads
 from attachd.protocol.errors import InvalidRequest
@@ -42,7 +43,9 @@ class Plan:
     hooks: dict[int, bytes]  # entries of the interposer's table, by number
     patches: tuple[Patch, ...]  # to apply
     loans: tuple[limits.Loan, ...]
-    expected: dict[int, bytes]  # what the job's memory must still hold when it is paused
+    expected: ExpectedBytes  # what the job's memory must still hold when it is paused
+    moves: dict[int, int]  # of all patches
+    unmovable: dict[int, str]  # the other addresses inside a patch, each with its function
     keep_descriptor_at: int | None
     errno_location: int
     uses_cuda: bool
@@ -148,6 +151,8 @@ def _assemble(
     loans, keep_at = _make_room(view, regions) if regions else ((), None)
     expected = {site.function.module.start: site.function.module.identity for site in sites.values()}
     expected |= {site.place.address: site.place.found for site in sites.values()}
+    moves = {old: new for patch in patches for old, new in patch.moves}
+    inside = {patch.address + offset: patch.name for patch in patches for offset in range(1, len(patch.replacement))}
     errno_locations = (module.find("__errno_location") for module in view.modules if module.is_libc)
     return Plan(
         journal=replace(
@@ -163,7 +168,9 @@ def _assemble(
         hooks={hook: _table_entry(site, *routes[hook]) for hook, site in sites.items()},
         patches=patches,
         loans=loans,
-        expected=expected,
+        expected=ExpectedBytes(expected),
+        moves=moves,
+        unmovable={pc: name for pc, name in inside.items() if pc not in moves},
         keep_descriptor_at=keep_at if main in regions else None,
         errno_location=next((symbol.address for symbol in errno_locations if symbol), 0),
         uses_cuda=bool(find_driver(view.modules)),

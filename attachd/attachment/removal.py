@@ -16,7 +16,7 @@ from attachd.interposer.mapping import set_alive, unmap_interposer
 from attachd.interposer.open_calls import OpenCall, may_return, read_open_calls
 from attachd.loading.unloading import HelperBusy, Unloading
 from attachd.patching.journal import Journal
-from attachd.patching.patch import PatchState
+from attachd.patching.patch import Patch, PatchState
 from attachd.process.handle import Process
 from attachd.protocol.errors import Error, NoSafeMoment, NotAttachable, SeccompRefused
 from attachd.tracer.pause import NotNow, Pause
@@ -179,20 +179,23 @@ class Removal:
         if not regions and not journal.owner.has_access(pause.process):
             return
         patches = journal.patches if journal.main_region in regions else ()
+        restored: list[Patch] = []
+        others: list[Patch] = []
         for patch in patches:
-            if not patch.for_unwinder:
-                patch.undo(memory)
+            is_out = patch.read(memory) == patch.original if patch.for_unwinder else patch.undo(memory)
+            (restored if is_out else others).append(patch)
 
-        restored = (patch for patch in patches if not patch.retired and memory.holds(patch.address, patch.original))
-        positions = stacks.move(stacks.positions(), {new: old for patch in restored for old, new in patch.moves})
+        moves = {new: old for patch in restored if not patch.retired for old, new in patch.moves}
+        positions = stacks.move(stacks.positions(), moves)
         spans = [part.span for part in regions] + [stub.span for stub in stubs]
-        inside = {tid for tid, pc, _ in positions if any(pc in span for span in spans)}
+        ours = {pc for pc in {position.pc for position in positions} if any(pc in span for span in spans)}
+        inside = {tid for tid, pc, _ in positions if pc in ours}
         helper = (
             Helper(memory, journal.helper_region)
             if journal.helper_region in regions and journal.helper_region
             else None
         )
-        on_our_stacks = {tid for tid, thread in pause.threads.items() if helper and helper.is_used_by(thread)}
+        on_our_stacks = {tid for tid, thread in pause.threads.items() if helper.is_used_by(thread)} if helper else set()
         inside -= on_our_stacks
         self._may_be_in_hook = inside if self._may_be_in_hook is None else inside & self._may_be_in_hook
         if helper:
@@ -206,10 +209,10 @@ class Removal:
                 stacks.fresh_maps(), is_fork=self.process.pid != journal.process.pid
             )
         if journal.main_region in regions:
-            self._check_not_overwritten(pause, stacks)
+            self._check_not_overwritten(pause, stacks, others)
             self._check_no_open_calls(pause, stacks, leftovers)
         if not self._may_be_in_hook:
-            for patch in patches:
+            for patch in others:
                 patch.undo(memory)
         if inside:
             raise NotNow(f"thread {min(inside)} is in our code, or a signal handler may return there")
@@ -223,8 +226,8 @@ class Removal:
         for stub in stubs:
             memory.write(stub.address, stub.original)
 
-    def _check_not_overwritten(self, pause: Pause, stacks: Stacks) -> None:
-        for patch in self._journal.patches:
+    def _check_not_overwritten(self, pause: Pause, stacks: Stacks, patches: list[Patch]) -> None:
+        for patch in patches:
             overwritten = not patch.retired and patch.state(pause.memory) is PatchState.OVERWRITTEN
             if overwritten and patch.library_is_loaded(stacks.fresh_maps()):
                 set_alive(pause.memory, self._journal.main_region, False)
@@ -249,7 +252,8 @@ class Removal:
         self.unreturned = {
             call: leftovers.copies_stacks or may_return(call, pause, stacks, on_coroutine) for call in table.calls
         }
-        owners = {registers.thread_pointer: (tid, registers.sp) for tid, registers in pause.threads.items()}
+        threads = pause.threads.items() if table.calls else ()
+        owners = {registers.thread_pointer: (tid, registers.sp) for tid, registers in threads}
         blockers = {}
         for call in (call for call, live in self.unreturned.items() if live and (not only or call.hook in only)):
             tid, sp = owners.get(call.thread_pointer, (None, 0))

@@ -6,6 +6,8 @@
  */
 #include "layout.h"
 
+#define USUAL_STACK_BYTES 256 /* what --func forwards; a loop would take four times as long */
+
 .macro for_registers operation
     \operation rdi, 0
     \operation rsi, 8
@@ -50,6 +52,17 @@ hook_entry:
     test %rax, %rax
     js .Lstep_aside
     jz .Lcall
+    cmp $USUAL_STACK_BYTES, %rax
+    jne .Lcopy_any_number
+    sub $USUAL_STACK_BYTES, %rsp
+    .set offset, 0
+    .rept USUAL_STACK_BYTES / 8
+    mov 16 + offset(%rbp), %rcx
+    mov %rcx, offset - FRAME_SIZE - USUAL_STACK_BYTES(%rbp)
+    .set offset, offset + 8
+    .endr
+    jmp .Lcall
+.Lcopy_any_number:
     lea 63(%rax), %rcx
     and $-64, %rcx
     sub %rcx, %rsp

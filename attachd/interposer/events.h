@@ -5,11 +5,9 @@
 #include "rings.h"
 #include "tallies.h"
 
-static inline uint64_t captured_value(const struct capture *capture, const struct frame *frame, int64_t result,
-                                      uint64_t answer)
+static inline uint64_t derived_value(const struct capture *capture, const struct frame *frame, int64_t result,
+                                     uint64_t answer)
 {
-    if (__builtin_expect(capture->op == VALUE, true))
-        return source_of(capture, frame);
     if (capture->op >= SEQUENCE)
         return capture->op >= KERNEL_NAME ? answer : frame->early;
     uint64_t pointer = argument(frame, capture->source), sum = 0;
@@ -31,7 +29,9 @@ __attribute__((always_inline)) static inline void capture_arguments(struct event
     const struct hook *hook = &HOOKS[frame->hook];
     const struct capture *end = hook->captures + hook->capture_count;
     for (const struct capture *capture = hook->captures; capture < end; capture++) {
-        uint64_t value = low_bytes(captured_value(capture, frame, result, answer), capture->size);
+        uint64_t value = __builtin_expect(capture->op == VALUE, true)
+                             ? low_bytes(word_of(frame, capture->member), capture->other)
+                             : low_bytes(derived_value(capture, frame, result, answer), capture->size);
         __builtin_memcpy((char *)event + offsetof(struct event, arguments) + capture->offset, &value, 8);
     }
 }

@@ -10,7 +10,7 @@
 extern const char hook_return[] __attribute__((visibility("hidden")));
 
 /* A vfork child shares all memory, its thread block too, so only the kernel can tell it from the job. */
-static inline bool in_vfork_child(const struct hook *hook, uint32_t thread)
+__attribute__((always_inline)) static inline bool in_vfork_child(const struct hook *hook, uint32_t thread)
 {
     uint32_t *mark = &note_of(thread)->vforking;
     uint32_t marked = LOAD(*mark);
@@ -23,7 +23,8 @@ static inline bool in_vfork_child(const struct hook *hook, uint32_t thread)
     return false;
 }
 
-static inline long stack_bytes_to_forward(const struct hook *hook, const struct frame *frame)
+__attribute__((always_inline)) static inline long stack_bytes_to_forward(const struct hook *hook,
+                                                                         const struct frame *frame)
 {
     if (!(hook->flags & PROBE_STACK))
         return hook->stack_bytes;
@@ -45,28 +46,51 @@ __attribute__((noinline, cold)) static void give_up(const struct open_call *call
         record_without_result(call->thread, call->hook, call->start, call->site, ABANDONED, NULL);
 }
 
-/* Enters the call in the table by which the daemon knows that a thread will return into our code. */
-__attribute__((always_inline)) static inline bool open_call(struct frame *frame, uint32_t thread)
+static inline struct open_call *owned_entry(uint64_t frame)
 {
-    uint64_t first = hash((uint64_t)frame);
-    for (unsigned step = 0; step < OPEN_CALL_PROBES; step++) {
-        struct open_call *call = &PRIVATE->open_calls[(first + step) % OPEN_CALLS];
-        uint64_t holder = 0;
-        if (!SWAP_IF(call->frame, &holder, (uint64_t)frame)) {
-            if (holder != (uint64_t)frame)
-                continue;
+    unsigned index = hash(frame) % OWNED_CALLS;
+    return LOAD(PRIVATE->owners[index]) == frame ? &PRIVATE->open_calls[index] : NULL;
+}
+
+/* An entry that is free, or that a call at this same address has left behind. */
+__attribute__((noinline)) static struct open_call *claim_entry(uint64_t frame)
+{
+    uint64_t first = hash(frame), owner = LOAD(PRIVATE->owners[first % OWNED_CALLS]);
+    if (owner == frame || (!owner && SWAP_IF(PRIVATE->owners[first % OWNED_CALLS], &owner, frame))) {
+        struct open_call *call = &PRIVATE->open_calls[first % OWNED_CALLS];
+        if (call->frame)
             give_up(call);
-        }
-        call->return_address = frame->link.return_address;
-        call->thread_pointer = CONFIG->tid_offset ? thread_pointer() : 0;
-        call->site = frame->site;
-        call->thread = thread;
-        call->hook = frame->hook;
-        frame->open = (uint16_t)(call - PRIVATE->open_calls) + 1;
-        call->start = frame->start = ticks();
-        return true;
+        return call;
     }
-    return false;
+    for (unsigned step = 0; step < OPEN_CALL_PROBES; step++) {
+        struct open_call *call = &PRIVATE->open_calls[OWNED_CALLS + (first + step) % (OPEN_CALLS - OWNED_CALLS)];
+        uint64_t holder = 0;
+        if (SWAP_IF(call->frame, &holder, frame))
+            return call;
+        if (holder == frame) {
+            give_up(call);
+            return call;
+        }
+    }
+    return NULL;
+}
+
+/* Enters the call in the table by which the daemon knows that a thread will return into our code.
+ * No two threads have a frame at one address, so an entry that the address owns needs no atomic instruction. */
+__attribute__((always_inline)) static inline struct open_call *open_call(struct frame *frame, uint32_t thread)
+{
+    struct open_call *call = owned_entry((uint64_t)frame);
+    if (__builtin_expect(!call || call->frame, false) && !(call = claim_entry((uint64_t)frame)))
+        return NULL;
+    STORE(call->frame, (uint64_t)frame);
+    call->return_address = frame->link.return_address;
+    call->thread_pointer = CONFIG->tid_offset ? thread_pointer() : 0;
+    call->site = frame->site;
+    call->thread = thread;
+    call->hook = frame->hook;
+    frame->open = (uint16_t)(call - PRIVATE->open_calls) + 1;
+    call->start = frame->start = ticks();
+    return call;
 }
 
 static inline void close_call(struct frame *frame)
@@ -104,9 +128,10 @@ __attribute__((always_inline)) static inline long open_nested_call(const struct 
     struct nesting outer = note_of(thread)->nesting;
     if (outer.thread != thread || outer.frame <= (uint64_t)frame)
         outer.depth = 0;
-    if (stack_bytes == STEP_ASIDE || outer.depth >= MAX_NESTING || !open_call(frame, thread))
+    struct open_call *call = stack_bytes == STEP_ASIDE || outer.depth >= MAX_NESTING ? NULL : open_call(frame, thread);
+    if (!call)
         return STEP_ASIDE;
-    PRIVATE->open_calls[frame->open - 1].outer = outer;
+    call->outer = outer;
     note_of(thread)->nesting = (struct nesting){(uint64_t)frame, thread, outer.depth + 1};
     return stack_bytes;
 }

@@ -28,6 +28,7 @@
 #define MAX_CAPTURES 12
 #define LAST_FIELD_OFFSET 32 /* eight bytes from there still lie within an event */
 #define OPEN_CALLS 8192
+#define OWNED_CALLS 2048 /* the first of those */
 #define THREAD_NOTES 1024
 #define MAX_NESTING 8
 #define KNOWN_HANDLES 8192
@@ -81,10 +82,10 @@ struct capture {
     uint8_t op;
     uint8_t source;      /* which argument */
     uint8_t source_size; /* in bytes: of the argument, or of what READ finds behind it; 0 for no argument */
-    uint8_t other;       /* SUM: the argument with the array's length. TYPE_SIZE: the root's, or 0 */
+    uint8_t other;       /* VALUE: the lesser size. SUM: the argument with the length. TYPE_SIZE: the root's, or 0 */
     uint8_t offset;      /* where it goes in event.arguments */
     uint8_t size;
-    uint16_t member;     /* READ: the distance from the pointer. TYPE_SIZE: 1 if the buffer may be in place */
+    uint16_t member;     /* VALUE, READ: the distance from the frame, the pointer. TYPE_SIZE: 1 if it may be in place */
 };
 
 struct hook {
@@ -170,6 +171,7 @@ struct private {
     struct thread_note threads[THREAD_NOTES];
     struct known handles[KNOWN_HANDLES];
     struct sequence sequences[SEQUENCES];
+    uint64_t owners[OWNED_CALLS]; /* the one frame address that may use each entry, for good */
 };
 
 /* With the hook NAME_HOOK, it is a piece of a kernel's name instead: result is the kernel, site the

@@ -89,6 +89,12 @@ class Capture(NamedTuple):
     size: int
     member: int
 
+    def pack(self) -> bytes:
+        if self.op != CaptureOp.VALUE:
+            return CAPTURE.pack(*self)
+        in_frame = 8 * self.source if self.source < 6 else FRAME.size + 8 * (self.source - 6)
+        return CAPTURE.pack(*self._replace(other=min(self.source_size, self.size), member=in_frame))
+
 
 class HookConfig(NamedTuple):
     kind: HookKind
@@ -101,7 +107,7 @@ class HookConfig(NamedTuple):
     def pack(self, target: int, slot: int, entry: int) -> bytes:
         addresses = (target, self.library.start, self.library.stop, *self.helpers, slot, entry)
         early, query = (self._position_of(ops) for ops in (EARLY_OPS, QUERY_OPS))
-        captures = b"".join(CAPTURE.pack(*capture) for capture in self.captures)
+        captures = b"".join(capture.pack() for capture in self.captures)
         return HOOK.pack(
             *addresses, self.stack_bytes, self.kind, self.flags, len(self.captures), early, query, captures
         )

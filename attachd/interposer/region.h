@@ -54,17 +54,22 @@ static inline uint64_t hash(uint64_t value)
 
 static inline uint64_t low_bytes(uint64_t value, unsigned count)
 {
-    static const uint64_t masks[16] = {[1] = 0xff, [2] = 0xffff, [4] = 0xffffffff, [8] = ~0ul};
-    return value & masks[count % 16];
+    static const uint64_t masks[9] = {[1] = 0xff, [2] = 0xffff, [4] = 0xffffffff, [8] = ~0ul};
+    return value & masks[count];
+}
+
+static inline uint64_t word_of(const struct frame *frame, unsigned offset)
+{
+    uint64_t value;
+    __builtin_memcpy(&value, (const char *)frame + offset, 8);
+    return value;
 }
 
 /* From the caller's own stack, because the callee may have changed the copy that it was given. */
 static inline uint64_t argument(const struct frame *frame, unsigned position)
 {
     enum { IN_REGISTERS = 6, BETWEEN = offsetof(struct frame, stack_arguments) / 8 - IN_REGISTERS };
-    uint64_t value;
-    __builtin_memcpy(&value, (const char *)frame + 8 * (position + (position < IN_REGISTERS ? 0 : BETWEEN)), 8);
-    return value;
+    return word_of(frame, 8 * (position + (position < IN_REGISTERS ? 0 : BETWEEN)));
 }
 
 static inline uint64_t source_of(const struct capture *capture, const struct frame *frame)

@@ -75,7 +75,7 @@ class Patch:
     is_routed: bool = False
 
     def state(self, memory: Memory) -> PatchState:
-        found = memory.peek(self.address, len(self.replacement))
+        found = self.read(memory)
         if found == self.replacement:
             return PatchState.OURS
         bound_by_loader = any(start <= int.from_bytes(found, "little") < end for start, end in self.bindings)
@@ -85,15 +85,21 @@ class Patch:
             else PatchState.OVERWRITTEN
         )
 
+    def read(self, memory: Memory) -> bytes:
+        return memory.peek(self.address, len(self.replacement))
+
     def library_is_loaded(self, maps: Maps) -> bool:
         return file_position(maps, self.address) == (self.inode, self.file_offset)
 
     def apply(self, memory: Memory) -> None:
         memory.write(self.address, self.replacement)
 
-    def undo(self, memory: Memory) -> None:
-        if self.state(memory) is PatchState.OURS:
-            memory.write(self.address, self.original)
+    def undo(self, memory: Memory) -> bool:
+        """Says whether the place now holds what it held before us."""
+        if (found := self.read(memory)) != self.replacement:
+            return found == self.original
+        memory.write(self.address, self.original)
+        return True
 
 
 def file_position(maps: Maps, address: int) -> tuple[int, int]:

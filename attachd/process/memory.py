@@ -1,7 +1,9 @@
 """A process's memory, through /proc/PID/mem. Any access may block for ever (FUSE): never on trio's thread."""
 
 import errno
+import mmap
 import os
+from itertools import groupby, starmap
 from typing import Self
 
 
@@ -51,3 +53,17 @@ class Memory:
         written = os.pwrite(self._file.fileno(), data, address)
         if written < len(data):
             raise MemoryFault(address + written)
+
+
+class ExpectedBytes:
+    """What memory should hold, sorted beforehand so that checking it takes one read for each page."""
+
+    def __init__(self, by_address: dict[int, bytes]) -> None:
+        self._reads: list[tuple[int, int, list[tuple[bytes, int]]]] = []
+        for _, on_page in groupby(sorted(by_address), key=lambda address: address // mmap.PAGESIZE):
+            addresses = list(on_page)
+            pieces = [(by_address[address], address - addresses[0]) for address in addresses]
+            self._reads.append((addresses[0], max(offset + len(data) for data, offset in pieces), pieces))
+
+    def are_in(self, memory: Memory) -> bool:
+        return all(all(starmap(memory.peek(start, size).startswith, pieces)) for start, size, pieces in self._reads)

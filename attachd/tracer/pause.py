@@ -4,8 +4,8 @@ import errno
 import os
 import threading
 import time
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 from attachd.process import procfs
@@ -16,7 +16,7 @@ from attachd.process.memory import Memory
 from attachd.process.threads import ThreadFacts, read_thread, read_threads
 from attachd.process.transfers import TransferWatch
 from attachd.protocol.errors import AlreadyTraced, PermissionDenied
-from attachd.tracer import ptrace
+from attachd.tracer import ptrace, quiet
 from attachd.tracer.seccomp import Call, Policy
 from attachd.tracer.worker import Seizure
 from attachd.tracer.x86_64 import ERESTART_RESTARTBLOCK, ERESTARTNOHAND, SYSCALL_NUMBERS, Registers
@@ -78,6 +78,7 @@ class Pause:
         self._laggards: set[int] = set()
         self._main_thread_exited = False
         self._began: float | None = None
+        self._quiet = ExitStack()
 
     @property
     def directory(self) -> str:
@@ -86,6 +87,9 @@ class Pause:
     def facts(self, tid: int) -> ThreadFacts:
         """As they were just before the stop: reading them for each thread now would double the pause."""
         return self._facts.get(tid) or read_thread(self.process, tid)
+
+    def filtered_threads(self) -> list[ThreadFacts]:
+        return [thread for thread in map(self.facts, self.threads) if thread.seccomp_mode]
 
     def policy(self, thread: ThreadFacts) -> Policy:
         return Policy(thread, self._attempts.trust_seccomp)
@@ -99,6 +103,7 @@ class Pause:
             raise NotNow("its cgroup is frozen")
         self._facts = read_threads(self.process)
         self._parents = {tid for tid in self._facts if children_of(self.process.thread_dir(tid))}
+        self._quiet.enter_context(quiet.for_a_pause())  # before the look at transfers, which must be fresh
         if obstacle := self._attempts.transfers.obstacle():
             raise NotNow(obstacle)
         # A thread that was slow to stop goes first, so that the others do not stand waiting for it again.
@@ -126,9 +131,10 @@ class Pause:
                     raise NotNow(f"process {child} shares its memory, and would run on through our changes")
 
     def release(self) -> None:
-        with suppress(NotNow, OSError):
-            self._await_stops()
-        self._detach(self.threads)
+        with self._quiet:
+            with suppress(NotNow, OSError):
+                self._await_stops()
+            self._detach(self.threads)
         if self._began is not None and self.threads:
             pause_ms = (time.monotonic() - self._began) * 1000
             self._attempts.longest_pause_ms = max(self._attempts.longest_pause_ms, pause_ms)
@@ -141,11 +147,10 @@ class Pause:
     def release_all_but(self, kept: int) -> None:
         self._detach(self.threads.keys() - {kept})
         self.threads = {kept: self.threads[kept]}
+        self._quiet.close()
 
     def _detach(self, tids: Iterable[int]) -> None:
-        for tid in sorted(tids, key=lambda tid: self._rank(tid, self.threads[tid].syscall)):
-            with suppress(ProcessLookupError):
-                ptrace.detach(tid)
+        _for_each(ptrace.detach, sorted(tids, key=lambda tid: self._rank(tid, self.threads[tid].syscall)))
 
     def _rank(self, tid: int, call: int) -> tuple[bool, bool, bool]:
         """The order of release; seizing goes the other way.
@@ -176,10 +181,8 @@ class Pause:
         seized = [tid for tid in tids if self._seize(tid)]
         if seized and self._began is None:
             self._began = time.monotonic()
-        for tid in seized:
-            self._stopping.add(tid)
-            with suppress(ProcessLookupError):
-                ptrace.interrupt(tid)
+        self._stopping.update(seized)
+        _for_each(ptrace.interrupt, seized)
         self._await_stops()
 
     def _seize(self, tid: int) -> bool:
@@ -273,6 +276,14 @@ def paused(seizure: Seizure, attempts: Attempts) -> Iterator[Pause]:
             yield pause
     finally:
         pause.release()
+
+
+def _for_each(request: Callable[[int], None], tids: list[int]) -> None:
+    for tid in tids:
+        try:  # noqa: SIM105 - suppress() would cost as much as the request
+            request(tid)
+        except ProcessLookupError:
+            pass
 
 
 def idle_for(waited: float) -> None:

@@ -8,6 +8,7 @@ import ctypes
 import errno
 import os
 import struct
+from functools import cache
 from typing import NamedTuple
 
 from ptrace.binding import func
@@ -19,6 +20,9 @@ _SECCOMP_GET_FILTER, _GET_RSEQ_CONFIGURATION, _GET_SYSCALL_USER_DISPATCH_CONFIG 
 _EVENT_STOP = 128
 _SYSCALL_STOP = 5 | 0x80
 _BPF_MAXINSNS = 4096
+_EXITS = (os.CLD_EXITED, os.CLD_KILLED, os.CLD_DUMPED)
+_LOOK = os.WSTOPPED | os.WEXITED | os.WNOWAIT | os.WNOHANG | func.THREAD_TRACE_FLAGS
+_SignalInfo = ctypes.c_int * 32
 
 _keeping_gil = ctypes.PyDLL(None, use_errno=True)
 _releasing_gil = ctypes.CDLL(None, use_errno=True)
@@ -27,21 +31,22 @@ for _libc in (_keeping_gil, _releasing_gil):
     _libc.ptrace.restype = ctypes.c_long
 
 
-def _checked(result: int) -> int:
-    if result < 0:
-        code = ctypes.get_errno()
-        raise OSError(code, os.strerror(code))
-    return result
+def _failure() -> OSError:
+    code = ctypes.get_errno()
+    return OSError(code, os.strerror(code))
 
 
 def request(number: int, tid: int, address: object = 0, data: object = 0) -> int:
-    return _checked(_keeping_gil.ptrace(number, tid, address, data))
+    if (result := _keeping_gil.ptrace(number, tid, address, data)) < 0:
+        raise _failure()
+    return result  # type: ignore[no-any-return]
 
 
 def seize(tid: int) -> None:
     """Does not stop the thread. Blocks for as long as the process is in an exec."""
     # Without TRACESYSGOOD, our death during a system call stop would send the job a SIGTRAP.
-    _checked(_releasing_gil.ptrace(_SEIZE, tid, 0, func.PTRACE_O_TRACESYSGOOD))
+    if _releasing_gil.ptrace(_SEIZE, tid, 0, func.PTRACE_O_TRACESYSGOOD) < 0:
+        raise _failure()
 
 
 def interrupt(tid: int) -> None:
@@ -118,40 +123,28 @@ def seccomp_filters(tid: int) -> tuple[bytes, ...]:
 class Stop(NamedTuple):
     """Why a thread is stopped."""
 
-    code: int
-
-    @property
-    def at_trap(self) -> bool:
-        """Stopped by us or by job control, just before the kernel would deliver signals."""
-        return self.code >> 8 == _EVENT_STOP
-
-    @property
-    def by_job_control(self) -> bool:
-        return self.at_trap and self.code & 0xFF != 5
-
-    @property
-    def at_syscall(self) -> bool:
-        return self.code == _SYSCALL_STOP
-
-    @property
-    def signal(self) -> int:
-        """The signal that the thread was about to take, or 0."""
-        return 0 if self.at_trap or self.at_syscall else self.code
+    at_trap: bool  # by us or by job control, just before the kernel would deliver signals
+    by_job_control: bool
+    at_syscall: bool
+    signal: int  # that the thread was about to take, or 0
 
 
-def _wait(tid: int, options: int) -> tuple[int, int]:
-    info = (ctypes.c_int * 32)()
-    _checked(_keeping_gil.waitid(os.P_PID, tid, info, options | os.WNOHANG | func.THREAD_TRACE_FLAGS))
-    return info[2], info[6]  # si_code, si_status
+@cache
+def _stop_for(code: int) -> Stop:
+    at_trap, at_syscall = code >> 8 == _EVENT_STOP, code == _SYSCALL_STOP
+    return Stop(at_trap, at_trap and code & 0xFF != 5, at_syscall, 0 if at_trap or at_syscall else code)
 
 
 def poll(tid: int) -> Stop | None:
     """Raises ProcessLookupError if the thread has exited, and ChildProcessError if an exec renamed it."""
     # Only looked at: if we die, the kernel delivers the signal of a stop that was never reaped.
-    cause, status = _wait(tid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
-    if cause in (os.CLD_EXITED, os.CLD_KILLED, os.CLD_DUMPED):
+    info = _SignalInfo()
+    if _keeping_gil.waitid(os.P_PID, tid, info, _LOOK) < 0:
+        raise _failure()
+    cause, status = info[2], info[6]  # si_code, si_status
+    if cause in _EXITS:
         raise ProcessLookupError(f"thread {tid} has exited")
-    return Stop(status) if cause else None
+    return _stop_for(status) if cause else None
 
 
 def reap(tid: int) -> None:
@@ -159,4 +152,5 @@ def reap(tid: int) -> None:
     try:
         poll(tid)
     except ProcessLookupError:
-        _wait(tid, os.WEXITED)
+        if _keeping_gil.waitid(os.P_PID, tid, _SignalInfo(), _LOOK & ~(os.WSTOPPED | os.WNOWAIT)) < 0:
+            raise _failure() from None

@@ -139,6 +139,9 @@ def borrowed(
 
 
 def _choose_thread(pause: Pause) -> int:
+    main = pause.threads.get(pause.process.pid)
+    if main and main.syscall >= 0 and can_be_borrowed(pause, pause.process.pid):
+        return pause.process.pid
     usable = [tid for tid, registers in pause.threads.items() if registers.can_run_stub]
     # A thread in a system call is in no rseq critical section, which kernels before 5.13 do not show.
     usable.sort(key=lambda tid: (pause.threads[tid].syscall < 0, tid != pause.process.pid))

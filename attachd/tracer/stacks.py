@@ -41,17 +41,19 @@ class Stacks:
 
     def interrupted(self, tid: int) -> list[Interrupted]:
         """The places at which a thread was interrupted by handlers that may still be running."""
-        found: list[Interrupted] = []
-        scanned: list[range] = []
-        starts = [self._pause.threads[tid].sp]
-        while starts and len(scanned) < _MAX_STACKS:
+        sp = self._pause.threads[tid].sp
+        stack = self.in_use(tid, sp)
+        if not (found := signal_frames(stack, sp)):
+            return found
+        scanned, starts = [range(sp, sp + len(stack))], [frame.sp for frame in found]
+        while starts and len(scanned) < _MAX_STACKS:  # from an alternate stack, back to the ordinary one
             sp = starts.pop()
             if not any(sp in span for span in scanned):
                 stack = self.in_use(tid, sp)
                 scanned.append(range(sp, sp + len(stack)))
-                frames = list(signal_frames(stack, sp))
+                frames = signal_frames(stack, sp)
                 found += frames
-                starts += [frame.sp for frame in frames]  # from an alternate stack, back to the ordinary one
+                starts += [frame.sp for frame in frames]
         return found
 
     def positions(self) -> list[Position]:
@@ -59,14 +61,15 @@ class Stacks:
         for tid, registers in self._pause.threads.items():
             if registers.is_user_thread:
                 found.append(Position(tid, registers.pc, None))
-                found += (Position(tid, frame.pc, frame.pc_address) for frame in self.interrupted(tid))
+                for frame in self.interrupted(tid):
+                    found.append(Position(tid, frame.pc, frame.pc_address))
         return found
 
     def move(self, positions: list[Position], moves: dict[int, int]) -> list[Position]:
         """Sends on to an equivalent instruction each position that has one. Returns the others."""
-        for tid, pc, saved_at in positions:
-            if pc in moves and saved_at is None:
+        for tid, pc, saved_at in (position for position in positions if position.pc in moves):
+            if saved_at is None:
                 self._pause.move(tid, moves[pc])
-            elif pc in moves and saved_at is not None:
+            else:
                 self._pause.memory.write(saved_at, moves[pc].to_bytes(8, "little"))
         return [position for position in positions if position.pc not in moves]

@@ -1,8 +1,8 @@
 """What the tracer knows about x86-64: registers, system calls, the stub and signal frames."""
 
 import ctypes
+import re
 import struct
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from ptrace.binding.linux_struct import user_regs_struct
@@ -29,42 +29,33 @@ _ARGUMENTS = ("rdi", "rsi", "rdx", "r10", "r8", "r9")
 # `movabs` for each register that we, or the syscall instruction, change.
 _LOADS = {"rax": "48b8", "rcx": "48b9", "rdx": "48ba", "rsi": "48be", "rdi": "48bf"}
 _LOADS |= {"r8": "49b8", "r9": "49b9", "r10": "49ba", "r11": "49bb"}
+_ROLES = {
+    "rip": ("pc", ctypes.c_uint64),
+    "rsp": ("sp", ctypes.c_uint64),
+    "fs_base": ("thread_pointer", ctypes.c_uint64),
+    "orig_rax": ("syscall", ctypes.c_int32),  # the kernel ignores the upper half
+    "rax": ("result", ctypes.c_int64),
+}
 
 
-class Registers(ctypes.Structure):
-    _fields_ = user_regs_struct._fields_
+class _Roles(ctypes.Structure):
+    """Second names for some registers. Properties would add a fifth to the pause of a job with many threads."""
+
+    _fields_ = tuple(_ROLES.get(name, (f"_{name}", ctypes.c_uint64)) for name, *_ in user_regs_struct._fields_)
+
+
+class Registers(ctypes.Union):
+    _anonymous_ = ("_machine", "_roles")
+    _fields_ = (("_machine", user_regs_struct), ("_roles", _Roles))
+
+    pc: int
+    sp: int
+    thread_pointer: int
+    syscall: int  # the call that the thread is in; negative if none
+    result: int
 
     def copy(self) -> "Registers":
         return Registers.from_buffer_copy(self)
-
-    @property
-    def pc(self) -> int:
-        return int(self.rip)
-
-    @pc.setter
-    def pc(self, address: int) -> None:
-        self.rip = address
-
-    @property
-    def sp(self) -> int:
-        return int(self.rsp)
-
-    @property
-    def thread_pointer(self) -> int:
-        return int(self.fs_base)
-
-    @property
-    def syscall(self) -> int:
-        """The call that the thread is in; negative if none."""
-        return ctypes.c_int(self.orig_rax).value
-
-    @property
-    def result(self) -> int:
-        return ctypes.c_long(self.rax).value
-
-    @result.setter
-    def result(self, value: int) -> None:
-        self.rax = value & _WORD
 
     @property
     def arguments(self) -> tuple[int, ...]:
@@ -148,14 +139,16 @@ class Interrupted(NamedTuple):
 
 # In struct sigcontext: rsp, rip, eflags, the selectors, four more words, and the address of the FPU state.
 _SIGCONTEXT_TAIL = struct.Struct("<3Q8x32xQ")
-_SELECTORS = struct.pack("<3H", _USER_CODE_64, 0, 0)
+_SELECTORS = re.compile(struct.pack("<3H", _USER_CODE_64, 0, 0))  # on zeros, bytes.find takes ten times as long
 
 
-def signal_frames(stack: bytes, address: int) -> Iterator[Interrupted]:
+def signal_frames(stack: bytes, address: int) -> list[Interrupted]:
     """The signal frames in a piece of stack. One whose handler has returned may still show."""
-    position = 23
-    while 0 <= (position := stack.find(_SELECTORS, position + 1)) <= len(stack) - 48:
+    frames, start = [], 24
+    while (found := _SELECTORS.search(stack, start)) and (position := found.start()) <= len(stack) - 48:
         sp, pc, _, fpu_state = _SIGCONTEXT_TAIL.unpack_from(stack, position - 24)
         # The kernel puts the FPU state just above the frame, which tells a frame from a copy or from chance.
         if (address + position) % 8 == 0 and 0 < fpu_state - (address + position) < 512:
-            yield Interrupted(pc, sp, address + position - 16)
+            frames.append(Interrupted(pc, sp, address + position - 16))
+        start = position + 1
+    return frames

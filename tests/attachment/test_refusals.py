@@ -136,7 +136,7 @@ def test_an_unknown_probe_lists_the_known(daemon, start):
     assert error["name"] == "UnknownProbe" and "'cudaa'" in error["message"] and "gpu_mem" in error["message"]
 
 
-@pytest.mark.parametrize("output", ["/nonexistent/out", "/tmp", "/proc/out", "", "/tmp/new-folder/"])
+@pytest.mark.parametrize("output", ["/nonexistent/out", "/proc", "/proc/out", "", "/proc/new-folder/"])
 def test_an_unwritable_output_costs_nothing(daemon, start, output):
     job = start("obedient")
     before = switches(job)

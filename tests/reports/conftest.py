@@ -13,7 +13,9 @@ def training(daemon, tmp_path_factory):
     folder = tmp_path_factory.mktemp("training")
 
     def launch(rank):
-        return Job.python("gloo_rank.py", rank, folder / "meeting", ready=None, env={"RANK": str(rank)})
+        return Job.python(
+            "gloo_rank.py", rank, folder / "meeting", ready=None, env={"RANK": str(rank), "WORLD_SIZE": "2"}
+        )
 
     with launch(0) as first, launch(1) as second:
         ranks = (first, second)
