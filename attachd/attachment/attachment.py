@@ -224,8 +224,10 @@ class Attachment:
     async def _drain(self, recorder: Recorder) -> None:
         shortage = partial(self._store.shortage_for, self.id, self.owner)
         while True:
-            next_drain = trio.current_time() + recorder.drain_interval
-            await in_thread(recorder.drain, shortage)
+            # On common ticks, so that one wake-up serves all jobs.
+            next_drain = (trio.current_time() // recorder.drain_interval + 1) * recorder.drain_interval
+            if recorder.needs_drain:
+                await in_thread(recorder.drain, shortage)
             await trio.sleep_until(next_drain)
 
     def _replace_journal(self, journal: Journal) -> None:
@@ -247,9 +249,7 @@ class Attachment:
         if self.process and self.journal and not self.error and await endings.was_replaced(self.process, self.journal):
             self.ending = endings.JOB_REPLACED  # also if a detach came first
         if self.kernel:
-            await in_thread(self.kernel.stop)
-            if not (self.heirs and await self.heirs.inherit(self, self.kernel.registration)):
-                await in_thread(self.kernel.registration.close)
+            await self._leave_the_kernel(self.kernel)
         async with trio.open_nursery() as nursery:
             if self.journal and self.journal.regions:
                 if self._injection:
@@ -263,6 +263,20 @@ class Attachment:
                 self.ended.set()
         if self.journal:
             self.journal.discard()
+
+    async def _leave_the_kernel(self, kernel: KernelWatch) -> None:
+        """A failure here must not keep the patches in the job."""
+        is_inherited = False
+        try:
+            try:
+                await in_thread(kernel.stop)
+                is_inherited = bool(self.heirs and await self.heirs.inherit(self, kernel.registration))
+            finally:
+                if not is_inherited:
+                    with trio.CancelScope(shield=True):
+                        await in_thread(kernel.registration.close)
+        except Exception as fault:
+            self.ending = Ending(as_error(fault).message, complete=False)
 
     async def _finish_recording(self) -> None:
         if self._recorder and self.error:

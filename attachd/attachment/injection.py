@@ -15,6 +15,7 @@ from attachd.attachment.pausing import Pauser
 from attachd.attachment.plan import Plan, plan_attach
 from attachd.attachment.recorder import Recorder, describe_threads
 from attachd.attachment.request import Request
+from attachd.attachment.turns import turn
 from attachd.interposer.clock import Clock
 from attachd.patching.journal import Journal
 from attachd.process.devices import devices_of
@@ -78,7 +79,8 @@ class Injection:
         self, request: Request, ring_bytes: int, journal_path: Path, open_recording: Callable[[], Awaitable[Recorder]]
     ) -> Plan:
         pid = self._process.pid
-        plan = await read_job(pid, plan_attach, self._process, request, ring_bytes, journal_path)
+        async with turn():
+            plan = await read_job(pid, plan_attach, self._process, request, ring_bytes, journal_path)
         recorder = await open_recording()
         if plan.uses_cuda and "gpu_mem" in plan.journal.probes and not self._has_noted_devices:
             self._has_noted_devices = True

@@ -126,6 +126,12 @@ class Recorder:
         if self._rings:
             self._rings.stop()
 
+    @property
+    def needs_drain(self) -> bool:
+        """Cheap, and never blocks: handing each quiet job to a thread would keep a core busy at 64 jobs."""
+        has_news = self._rings is not None and self._rings.has_news
+        return has_news or bool(self._sources) or self._writer.size != self._checked_size
+
     def drain(self, shortage: Callable[[], str | None]) -> None:
         self._store(self._take(last=False))
         self._drain_sources()

@@ -55,6 +55,10 @@ class SummaryRecorder(Recorder):
         if kind != "names" or content["names"]:
             super().note(kind, content)
 
+    @property
+    def needs_drain(self) -> bool:
+        return True
+
     def drain(self, shortage: Callable[[], str | None]) -> None:
         with self._lock:
             super().drain(shortage)

@@ -32,6 +32,11 @@ class Rings:
         self.tallies = Tallies(shared) if region_size == layout.SIZE_WITH_TALLIES else None
         self._tails: list[int] = self._controls["tail"].tolist()
         self._stalled_since: dict[int, float] = {}
+        self._header_when_empty = b""
+
+    @property
+    def has_news(self) -> bool:
+        return self._header.tobytes() != self._header_when_empty
 
     @property
     def recording(self) -> bool:
@@ -55,10 +60,12 @@ class Rings:
 
     def drain(self, *, last: bool = False) -> list[Events]:
         """Copies out the finished events, and frees their slots."""
+        header = self._header.tobytes()
         if self._header["token"][0] != self._token or self._controls["tail"].tolist() != self._tails:
             raise RingsDamaged
-        batches = []
-        for ring, head in enumerate(self._controls["head"].tolist()):
+        batches, heads = [], self._controls["head"].tolist()
+        self._header_when_empty = header if heads == self._tails else b""
+        for ring, head in enumerate(heads):
             if not 0 <= head - self._tails[ring] <= self._capacity or head > _MAX_PLAUSIBLE_COUNT:
                 raise RingsDamaged
             while self._tails[ring] < head and (batch := self._take(ring, head, last)) is not None:

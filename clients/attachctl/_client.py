@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import Any, BinaryIO, Self, cast
 
-from attachctl._output import Output
-from attachctl._passes import Rerouting
 from attachctl._private_daemon import connect
 from attachctl._types import Listing, Target
 from attachctl._uploads import upload
@@ -67,6 +65,8 @@ class Client:
             **_if_set(summary=summary),
         )
         if (passes := list(passes)) or kernel is not None:
+            from attachctl._passes import Rerouting
+
             return Rerouting(passes, kernel, pass_seconds).attach(self._connection, list(pids), attach, tree=tree)
         return attach(pids=list(pids), **_if_set(tree=tree))
 
@@ -89,6 +89,8 @@ class Client:
 
     def save(self, recordings: Iterable[str], path: str | os.PathLike[str]) -> None:
         """Copies recordings, ended or not, into one file."""
+        from attachctl._output import Output
+
         with Output(path) as output:
             output.write(self._open(recordings))
 

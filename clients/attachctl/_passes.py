@@ -8,49 +8,19 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, cast
 
-from attachctl._arguments import duration
 from attachctl._connection import Connection
 from attachctl._names import demangled
+from attachctl._pass_options import kernel_pattern
 from attachctl._types import Target
 from attachctl._uploads import create
 from attachd.protocol.errors import Error, InvalidRequest
 from attachd.ptx.errors import CannotReroute, PassFailed, UnknownKernel
-from attachd.ptx.passes import BUILT_IN
 
 if TYPE_CHECKING:
     from attachd.ptx.pipeline import Pass
 
 _REFUSALS_SHOWN = 3
 _BYSTANDERS = ("UnknownKernel", "NoSuchProcess")
-
-
-def add_pass_options(parser: argparse.ArgumentParser, *, required: bool = False, about: str = "") -> None:
-    parser.add_argument(
-        "--pass",
-        dest="passes",
-        action="append",
-        required=required,
-        metavar="PASS",
-        help=f"{about}{', '.join(BUILT_IN)}, or a .so or .py file; may be repeated",
-    )
-    parser.add_argument("--pass-timeout", type=duration, metavar="TIME", help="for each call of a pass (default: 30s)")
-
-
-def add_rerouting_options(parser: argparse.ArgumentParser) -> None:
-    add_pass_options(parser, about="experimental, not yet run on a GPU: send launches to kernels rewritten by ")
-    parser.add_argument("--kernel", type=kernel_pattern, metavar="REGEX", help="which kernels --pass is for")
-
-
-def kernel_pattern(text: str) -> str:
-    if not text:
-        raise argparse.ArgumentTypeError("it is empty; give part of a kernel's name, or . for all")
-    try:
-        re.compile(text)
-    except (re.error, OverflowError, RecursionError) as error:
-        if not re.fullmatch(r"[\w:<>,*& ]+\(.*\)", text):  # a signature, pasted from a report
-            raise argparse.ArgumentTypeError(f"{text!r} is not a regular expression: {error}") from None
-        return re.escape(text)
-    return text
 
 
 def matcher(pattern: str) -> Callable[[str], bool]:

@@ -5,7 +5,7 @@ from functools import partial
 
 from attachctl._arguments import Gather, duration, words
 from attachctl._client import Client
-from attachctl._passes import add_rerouting_options
+from attachctl._pass_options import add_rerouting_options
 from attachctl._types import Target
 from attachd.protocol import FUNC_STACK_BYTES
 

@@ -166,7 +166,7 @@ def test_a_missing_daemon_or_file_is_explained():
 
 
 def test_a_command_that_needs_no_report_imports_nothing_heavy():
-    check = "import sys, attachctl._main; print(sorted({'numpy', 'trio', 'psutil', 'cuda'} & set(sys.modules)))"
+    check = "import sys, attachctl._main, attachctl._commands.attach; print(sorted({'numpy', 'trio', 'psutil', 'cuda', 'ctypes', 'dataclasses'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "[]\n"
 
 

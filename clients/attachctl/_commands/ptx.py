@@ -12,7 +12,8 @@ from attachctl._commands import Outcome
 from attachctl._display import table
 from attachctl._names import demangled
 from attachctl._output import Output
-from attachctl._passes import add_pass_options, kernel_pattern, load_passes, matcher
+from attachctl._pass_options import add_pass_options, kernel_pattern
+from attachctl._passes import load_passes, matcher
 from attachd.protocol.errors import CannotWrite, Error
 from attachd.protocol.text import printable
 from attachd.ptx import assembly
