@@ -18,7 +18,7 @@ from attachd.process import procfs
 from attachd.process.access import Caller
 from attachd.process.handle import Process
 from attachd.process.maps import Maps
-from attachd.process.memory import Memory
+from attachd.process.memory import ExpectedBytes, Memory
 from attachd.protocol.errors import Error
 from attachd.protocol.framing import Json
 from attachd.tracer.pause import NotNow
@@ -42,6 +42,7 @@ class Follower:
         """`maps` are those for which the journal's patches were planned, if that is known."""
         self._process, self._journal, self._recorder, self._replaced = process, journal, recorder, replaced
         self._pauser = Pauser(process, journal.trust_seccomp)
+        self._patched = ExpectedBytes(_placed(journal))
         self._catch_ups = 0
         self._code_size: object = None
         self._libraries = _libraries_in(maps) if maps else None
@@ -85,10 +86,8 @@ class Follower:
         if (code_size := (status.get("VmLib"), status.get("VmExe"))) != self._code_size:
             self._code_size, self._libraries = code_size, _libraries_in(Maps.of(self._process))
         with Memory(directory) as memory:
-            placed = (patch for patch in self._journal.patches if not patch.retired)
-            return self._libraries, [
-                each.address for each in placed if not memory.holds(each.address, each.replacement)
-            ]
+            placed = () if self._patched.are_in(memory) else _placed(self._journal).items()
+            return self._libraries, [address for address, code in placed if not memory.holds(address, code)]
 
     async def _catch_up(self) -> None:
         try:
@@ -150,8 +149,12 @@ class Follower:
             )
 
     def _adopt(self, journal: Journal) -> None:
-        self._journal = journal
+        self._journal, self._patched = journal, ExpectedBytes(_placed(journal))
         self._replaced(journal)
+
+
+def _placed(journal: Journal) -> dict[int, bytes]:
+    return {patch.address: patch.replacement for patch in journal.patches if not patch.retired}
 
 
 def _libraries_in(maps: Maps) -> list[tuple[int, int]]:

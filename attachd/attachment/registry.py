@@ -289,4 +289,5 @@ class Registry:
 
 
 def _inherited_by(process: Process) -> set[str]:
-    return set() if shares_memory_with_parent(process) else attachments_in(Maps.of(process))
+    holds_any = b"/memfd:attachd-" in procfs.read(f"{process.live_dir()}/maps")  # far quicker than parsing them
+    return attachments_in(Maps.of(process)) if holds_any and not shares_memory_with_parent(process) else set()

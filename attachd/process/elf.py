@@ -6,7 +6,7 @@ Every count and size here comes from the job, so each is capped.
 
 import struct
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -100,12 +100,14 @@ class LoadedElf:
         self.start = start
         self.header = Header.read(read, start)
         table = read(start + self.header.segments_offset, self.header.segment_count * _SEGMENT.size)
-        linked = [Segment._make(fields) for fields in _SEGMENT.iter_unpack(table)]
-        first = next((segment for segment in linked if segment.type == PT_LOAD), None)
+        linked = list(_SEGMENT.iter_unpack(table))
+        first = next((Segment._make(fields) for fields in linked if fields[0] == PT_LOAD), None)
         if first is None:
             raise BadElf("nothing to load")
         self.bias = start - (first.address - first.offset)
-        self.segments = [segment._replace(address=segment.address + self.bias) for segment in linked]
+        self.segments = [
+            Segment(kind, flags, offset, at + self.bias, *rest) for kind, flags, offset, at, *rest in linked
+        ]
         self.end = max(segment.end for segment in self.of_type(PT_LOAD))
 
     def of_type(self, segment_type: int) -> list[Segment]:
@@ -188,13 +190,18 @@ class LoadedElf:
         names = self.read(self.table(DT_STRTAB), min(self.dynamic.get(DT_STRSZ, 0), _MAX_TABLE_BYTES))
         return SymbolTable(self.read(self.table(DT_SYMTAB), size), names, self.bias)
 
+    @cached_property
+    def _gnu_table(self) -> tuple[int, int, int]:
+        """How many buckets it has, the first symbol in them, and where they lie."""
+        table = self.table(DT_GNU_HASH)
+        bucket_count, first_hashed, bloom_words, _ = struct.unpack("<IIII", self.read(table, 16))
+        return bucket_count, first_hashed, table + 16 + 8 * bloom_words
+
     def _symbol_count(self) -> int:
         if DT_GNU_HASH not in self.dynamic:
             return self._u32(self.table(DT_HASH) + 4)
         # The table does not say: the last symbol ends the chain of the highest bucket.
-        table = self.table(DT_GNU_HASH)
-        bucket_count, first_hashed, bloom_words, _ = struct.unpack("<IIII", self.read(table, 16))
-        buckets = table + 16 + 8 * bloom_words
+        bucket_count, first_hashed, buckets = self._gnu_table
         last = int(np.frombuffer(self.read(buckets, min(4 * bucket_count, _MAX_TABLE_BYTES)), "<u4").max(initial=0))
         if last < first_hashed:
             return max(first_hashed, int(self._imports["symbol"].max(initial=0)) + 1)
@@ -207,16 +214,12 @@ class LoadedElf:
 
     def _candidates(self, name: bytes) -> Iterator[int]:
         if DT_GNU_HASH in self.dynamic:
-            yield from self._gnu_chain(self.table(DT_GNU_HASH), name)
+            yield from self._gnu_chain(name)
         elif DT_HASH in self.dynamic:
             yield from self._sysv_chain(self.table(DT_HASH), name)
 
-    def _gnu_chain(self, table: int, name: bytes) -> Iterator[int]:
-        wanted = 5381
-        for byte in name:
-            wanted = (wanted * 33 + byte) & 0xFFFFFFFF
-        bucket_count, first_hashed, bloom_words, _ = struct.unpack("<IIII", self.read(table, 16))
-        buckets = table + 16 + 8 * bloom_words
+    def _gnu_chain(self, name: bytes) -> Iterator[int]:
+        wanted, (bucket_count, first_hashed, buckets) = _gnu_hash(name), self._gnu_table
         first = self._u32(buckets + 4 * (wanted % bucket_count)) if bucket_count else 0
         if first == 0 or first < first_hashed:
             return
@@ -262,6 +265,14 @@ class LoadedElf:
             here = address + len(text)
             text += self.read(here, min(limit - len(text), 4096 - here % 4096))
         return text.partition(b"\0")[0]
+
+
+@lru_cache(maxsize=1024)
+def _gnu_hash(name: bytes) -> int:
+    value = 5381
+    for byte in name:
+        value = (value * 33 + byte) & 0xFFFFFFFF
+    return value
 
 
 def read_symtab(read: Read, bias: int) -> SymbolTable:
