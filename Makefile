@@ -5,9 +5,9 @@ BIN := $(VENV)/bin
 FUZZ_SECONDS ?= 60
 TORCH := torch==2.13.0
 NATIVE := attachd/interposer/interposer.so
-NATIVE_SOURCES := hatch_build.py $(wildcard attachd/*/*.[chS] clients/attachctl/_demo/*.c)
+NATIVE_SOURCES := hatch_build.py $(wildcard attachd/*/*.[chS] attachd/bpf/programs/* clients/attachctl/_demo/*.c)
 
-.PHONY: demo test test-rigs test-gpu test-slurm verdicts gauntlet bench bench-reading fuzz soak install uninstall lint wheel clean
+.PHONY: demo test test-rigs test-gpu test-slurm verdicts gauntlet bench bench-kernel bench-reading fuzz soak install uninstall lint wheel clean
 
 demo: $(VENV)/installed $(NATIVE)
 	$(BIN)/attachctl demo
@@ -34,7 +34,11 @@ gauntlet: test-rigs $(NATIVE) .rigs/fetched
 	$(BIN)/python -m tests.gauntlet.long_form $(GAUNTLET)
 
 bench: test-rigs $(NATIVE) .rigs/fetched
-	$(BIN)/python -m tests.benchmarks.cost
+	$(BIN)/pip install --quiet frida
+	$(BIN)/python -m tests.benchmarks.cost $(BENCH)
+
+bench-kernel: $(VENV)/installed $(NATIVE)
+	$(BIN)/python -m tests.benchmarks.kernel_probes
 
 bench-reading: $(VENV)/installed
 	$(BIN)/python -m tests.benchmarks.reading $(READING)
@@ -46,7 +50,7 @@ lint: $(VENV)/installed
 
 fuzz: $(VENV)/installed $(NATIVE)
 	$(BIN)/pip install --quiet atheris
-	for parser in messages elf rings recordings configuration; do \
+	for parser in messages elf libraries unwinding rings recordings configuration; do \
 		$(BIN)/python -m tests.fuzz.parsers $$parser -max_total_time=$(FUZZ_SECONDS) -artifact_prefix=.rigs/ || exit; done
 
 soak: $(VENV)/installed $(NATIVE)

@@ -109,7 +109,9 @@ def _is_on_disk(view: ProcessView, name: str, own_folders: list[str]) -> bool:
                 each.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for each in _folders_of(program.elf)
             ]
     paths = [name] if "/" in name else [os.path.join(folder, name) for folder in folders + _SYSTEM_FOLDERS]
-    if any(os.path.lexists(f"{root}{path}" if path[0] == "/" else f"/proc/{view.tid}/cwd/{path}") for path in paths):
+    if any(
+        os.path.lexists(f"{root}{path}" if path.startswith("/") else f"/proc/{view.tid}/cwd/{path}") for path in paths
+    ):
         return True
     with suppress(OSError), open(open_regular_file(f"{root}/etc/ld.so.cache".encode(), None), "rb") as cache:
         return name.encode() + b"\0" in cache.read(_MAX_CACHE_BYTES)

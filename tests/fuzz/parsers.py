@@ -15,6 +15,7 @@ with atheris.instrument_imports(include=["attachd", "attachctl"]):
     from attachctl._report import report_on
     from attachctl._report_text import report_lines
     from attachd.attachment.enrichment import Enricher, join
+    from attachd.gpu_time import _TRACER as TRACER
     from attachd.interposer import layout
     from attachd.interposer.image import LIBRARY, load_image
     from attachd.interposer.rings import Rings, RingsDamaged
@@ -25,6 +26,7 @@ with atheris.instrument_imports(include=["attachd", "attachctl"]):
     from attachd.recording.reader import Reader
     from attachd.service import config
     from attachd.service.parameters import Parameters, VarlinkError
+    from tests.support.parsing import libraries, unwinding
 
 ROOT = Path(__file__).parents[2]
 RECORDING = (ROOT / "tests/recording/version-1.sample").read_bytes()
@@ -107,6 +109,8 @@ HOOKS = _hooks()
 SEEDS = {
     messages: [b'{"a":[1,2]}\0{"a":["x"]}\0{"a":1.5}\0'],
     elf: [load_image().code, LIBRARY.read_bytes()],
+    libraries: [TRACER.read_bytes()],
+    unwinding: [load_image().code],
     rings: [_ring_seed()],
     recordings: [SEPARATOR.join(chunk.payload for chunk in ChunkReader(io.BytesIO(RECORDING), "sample"))],
     configuration: [(ROOT / "systemd/attachd.toml").read_bytes().replace(b"# listen", b"listen")],
