@@ -13,7 +13,7 @@ demo: $(VENV)/installed $(NATIVE)
 	$(BIN)/attachctl demo
 
 test: $(VENV)/installed $(NATIVE) .rigs/fetched
-	$(BIN)/pytest -m "not gpu and not slurm" $(TESTS)
+	$(BIN)/pytest -m "not gpu and not slurm" --numprocesses 3 --dist loadfile $(TESTS)
 
 # What the tests need from PyPI but a newcomer's `make test` should not wait for.
 test-rigs: $(VENV)/installed

@@ -1,6 +1,7 @@
 """What the daemon adds to raw events before they are stored: names, releases, and a list of call sites."""
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attachd.interposer.layout import MAX_NAME_BYTES, NAME_HOOK
 from attachd.probes.releases import Releases
@@ -13,6 +14,8 @@ _MAX_SITES = 100_000
 
 
 def join(batches: list[Events]) -> Events:
+    if len(batches) == 1:
+        return batches[0]
     # As bytes, which numpy joins much faster than records.
     return np.concatenate([np.zeros(0, np.uint8), *(batch.view(np.uint8) for batch in batches)]).view(EVENT)
 
@@ -42,10 +45,9 @@ class Enricher:
                     del self._pieces[next(iter(self._pieces))]
         return events[~is_piece], {"names": names, "pieces": int(is_piece.sum())}
 
-    def derive(self, events: Events) -> list[Events]:
-        present = [
-            self.hooks[hook] for hook in np.flatnonzero(np.bincount(events["hook"])).tolist() if hook in self.hooks
-        ]
+    def derive(self, events: Events, counts: NDArray[np.intp]) -> list[Events]:
+        """`counts` are those of the events, by hook."""
+        present = [self.hooks[hook] for hook in np.flatnonzero(counts).tolist() if hook in self.hooks]
         allocating = [hook.id for hook in present if "effect" in hook.labels]
         if allocating:
             for site in np.unique(events["site"][np.isin(events["hook"], allocating)])[:_MAX_SITES].tolist():

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from attachd.attachment.enrichment import Enricher, join
 from attachd.interposer.clock import Clock
@@ -25,6 +26,7 @@ from attachd.recording.writer import Writer
 
 # The job may need this disk for its checkpoints, so the last of it is left alone.
 _RESERVE_BYTES, _RESERVE_SHARE = 1 << 30, 0.05
+_SECONDS_BETWEEN_SMALL_DRAINS, _SMALL_DRAIN_SHARE = 0.2, 1 / 32
 _SITES_AT_ONCE = 500
 _EVENTS_AT_ONCE = 1 << 18
 
@@ -48,7 +50,7 @@ class Recorder:
         self._from_rings = 0  # events and pieces of names
         self._lost_in_rings = self._lost_elsewhere = self._lost_before = 0
         self._enricher = Enricher()
-        self._checked_size = 0
+        self._checked_size, self._drained_at = 0, 0.0
         self.totals: dict[tuple[str, str], tuple[int, int]] = {}  # calls and nanoseconds, by probe and name
 
     @classmethod
@@ -128,11 +130,14 @@ class Recorder:
 
     @property
     def needs_drain(self) -> bool:
-        """Cheap, and never blocks: handing each quiet job to a thread would keep a core busy at 64 jobs."""
-        has_news = self._rings is not None and self._rings.has_news
-        return has_news or bool(self._sources) or self._writer.size != self._checked_size
+        """Cheap, and never blocks. Most of a small drain's cost is fixed, and comes out of the job's CPUs."""
+        rings, is_due = self._rings, time.monotonic() - self._drained_at >= _SECONDS_BETWEEN_SMALL_DRAINS
+        if rings and rings.has_news and (is_due or rings.fullness > _SMALL_DRAIN_SHARE):
+            return True
+        return bool(self._sources) or self._writer.size != self._checked_size
 
     def drain(self, shortage: Callable[[], str | None]) -> None:
+        self._drained_at = time.monotonic()
         self._store(self._take(last=False))
         self._drain_sources()
         if self._writer.size != self._checked_size:  # notes take room too
@@ -201,16 +206,17 @@ class Recorder:
             self._count_drops()
 
     def _write(self, events: Events) -> None:
-        derived = self._enricher.derive(events)
+        hooks = events["hook"].astype(np.intp)  # once, since every pass over the events themselves misses the cache
+        counts = np.bincount(hooks)
+        derived = self._enricher.derive(events, counts)
         try:
             self._writer.events(join([events, *derived]) if derived else events)
         except OSError as error:
             raise write_failure(error) from None
-        self._add_to_totals(events)
+        self._add_to_totals(counts, np.bincount(hooks, events["duration"].astype(float)))
         self.events += len(events)
 
-    def _add_to_totals(self, events: Events) -> None:
-        counts, times = np.bincount(events["hook"]), np.bincount(events["hook"], events["duration"].astype(float))
+    def _add_to_totals(self, counts: NDArray[np.intp], times: NDArray[Any]) -> None:
         totals = dict(self.totals)  # replaced whole, since another thread reads it
         for hook in filter(None, map(self.hooks.get, np.flatnonzero(counts).tolist())):
             count, ns = totals.get((hook.probe, hook.name), (0, 0))

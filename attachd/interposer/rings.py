@@ -39,6 +39,10 @@ class Rings:
         return self._header.tobytes() != self._header_when_empty
 
     @property
+    def fullness(self) -> float:
+        return float(sum(self._controls["head"].tolist()) - sum(self._tails)) / self._slots.size
+
+    @property
     def recording(self) -> bool:
         """From when all was in place until a detach began."""
         return bool(self._header["recording"][0] == 1)
@@ -65,12 +69,19 @@ class Rings:
             raise RingsDamaged
         batches, heads = [], self._controls["head"].tolist()
         self._header_when_empty = header if heads == self._tails else b""
+        if not all(0 <= head - tail <= self._capacity for head, tail in zip(heads, self._tails, strict=True)):
+            raise RingsDamaged
+        if max(heads) > _MAX_PLAUSIBLE_COUNT:
+            raise RingsDamaged
         for ring, head in enumerate(heads):
-            if not 0 <= head - self._tails[ring] <= self._capacity or head > _MAX_PLAUSIBLE_COUNT:
-                raise RingsDamaged
             while self._tails[ring] < head and (batch := self._take(ring, head, last)) is not None:
-                batches.append(batch)
-        return batches
+                batches.append(batch.view(np.uint8))
+        if not batches:
+            return []
+        events = np.concatenate(batches).view(RING_EVENT)
+        self._controls["tail"] = self._tails  # only now may the job use the slots again
+        events[SEQUENCE] = 0
+        return [events]
 
     def _take(self, ring: int, head: int, last: bool) -> Events | None:
         tail = self._tails[ring]
@@ -79,15 +90,14 @@ class Rings:
         written = slots[SEQUENCE] == np.arange(tail + 1, tail + 1 + len(slots)).astype(np.uint32)
         count = len(slots) if written.all() else int(written.argmin())
         if count:
-            batch = slots[:count].view(np.uint8).copy().view(RING_EVENT)
-            batch[SEQUENCE] = 0
+            batch = slots[:count]
         elif last or (head > tail + 1 and self._has_stalled(ring)):
             count = int(written.argmax()) or len(slots)
-            batch = slots[:0].copy()
+            batch = slots[:0]
         else:
             return None
         self._stalled_since.pop(ring, None)
-        self._controls["tail"][ring] = self._tails[ring] = tail + count
+        self._tails[ring] = tail + count
         return batch
 
     def _has_stalled(self, ring: int) -> bool:

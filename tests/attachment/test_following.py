@@ -41,7 +41,7 @@ def test_a_driver_that_is_loaded_later_is_hooked_and_the_gap_is_reported(daemon,
     assert [(call["name"], call["count"]) for call in report["calls"]] == [("cuLaunchKernel", 50)]
     assert (gap["probe"], gap["library"]) == ("cuda", "libcuda.so.1")
     assert abs(gap["duration_ns"] / 1e6 - probe["gap_ms"]) < 0.1
-    assert "missed up to" in daemon.run("report", daemon.path_of(detached)).stdout
+    assert "MISSED UP TO" in daemon.run("report", daemon.path_of(detached)).stdout
     assert not traces_of_attachd(job.pid)
 
 

@@ -1,5 +1,6 @@
 """How much slower real jobs run while attached. Each sample sets an attached stretch against those around it."""
 
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -30,7 +31,8 @@ def slowdown(daemon, pids, timed):
 
 def rows(daemon):
     with Job.python("launch_loop.py", simulated_driver("-DFOR_CUDA_PYTHON")) as job:
-        middle, low, high, period = slowdown(daemon, [job.pid], lambda: float(job.ask()))
+        middle, low, high, _ = slowdown(daemon, [job.pid], lambda: float(job.ask("relative")))
+        period = statistics.median(float(job.ask("period")) for _ in range(25))
     what = f"Slowdown of a cuda-python loop of {1e9 / period:,.0f} launches a second"
     yield Row(what, f"{middle:.2f}% ({low:.2f} to {high:.2f})", "under 1%", middle < 1)
 

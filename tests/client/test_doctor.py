@@ -37,7 +37,7 @@ def test_version():
     assert attachctl_run("--version").stdout == f"attachctl {__version__}\n"
 
 
-@pytest.mark.parametrize(("words", "completion"), [("do", "doctor"), ("record --tr", "--trust-seccomp")])
+@pytest.mark.parametrize(("words", "completion"), [("do", "doctor"), ("record --tru", "--trust-seccomp")])
 def test_bash_completes_commands_and_options(words, completion):
     script = attachctl_run("completion", "bash").stdout
     script += (

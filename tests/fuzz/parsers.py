@@ -10,6 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import atheris
+import numpy as np
 
 with atheris.instrument_imports(include=["attachd", "attachctl"]):
     from attachctl._report import report_on
@@ -75,7 +76,7 @@ def rings(data):
     enricher.hooks = HOOKS
     with suppress(RingsDamaged):
         events, note = enricher.take_names(join(ours.drain(last=True)))
-        json.dumps([note, ours.attempted(), len(enricher.derive(events))])
+        json.dumps([note, ours.attempted(), len(enricher.derive(events, np.bincount(events["hook"])))])
 
 
 def recordings(data):

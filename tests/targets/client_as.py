@@ -8,6 +8,7 @@ import socket
 import sys
 
 import attachctl
+import attachctl._output  # now: the other user may be unable to read the interpreter's files
 
 uid, *groups = map(int, sys.argv[1].split(","))
 os.setgroups(groups)

@@ -1,6 +1,7 @@
 """Launches through cuda-python about 100,000 times a second, on the driver that the argument names.
 
-Answers each line with the nanoseconds that a launch and the work around it took, as the median of some stretches.
+Answers "period" with the nanoseconds of a launch and the work around it. Answers "relative" with that time over the
+time of the work alone, in stretches that alternate faster than the machine's speed drifts.
 """
 
 import ctypes
@@ -11,7 +12,7 @@ import time
 ctypes.CDLL(sys.argv[1])
 from cuda.bindings import driver  # noqa: E402
 
-PERIOD_NS, LAUNCHES, STRETCHES = 10_000, 2500, 9
+PERIOD_NS, LAUNCHES, STRETCHES = 10_000, 200, 60
 handle = ctypes.create_string_buffer(b"Fkernel")
 kernel = driver.CUfunction(ctypes.addressof(handle))
 
@@ -25,12 +26,24 @@ def stretch(work):
     return (time.perf_counter_ns() - began) / LAUNCHES
 
 
+def stretch_without_launches(work):
+    began = time.perf_counter_ns()
+    for _ in range(LAUNCHES):
+        sum(work)
+    return (time.perf_counter_ns() - began) / LAUNCHES
+
+
 def period(work):
     return statistics.median(stretch(work) for _ in range(STRETCHES))
 
 
-bare, loaded = period(range(0)), period(range(1000))
-work = range(max(round(1000 * (PERIOD_NS - bare) / (loaded - bare)), 0))
+def relative(work):
+    return statistics.median(stretch(work) / stretch_without_launches(work) for _ in range(STRETCHES))
+
+
+samples = [(period(range(0)), period(range(500))) for _ in range(25)]
+bare, loaded = map(statistics.median, zip(*samples, strict=True))
+work = range(max(round(500 * (PERIOD_NS - bare) / (loaded - bare)), 0))
 print("ready", flush=True)
-for _ in sys.stdin:
-    print("ok", period(work), flush=True)
+for line in sys.stdin:
+    print("ok", (period if line.startswith("period") else relative)(work), flush=True)

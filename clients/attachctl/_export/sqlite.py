@@ -72,7 +72,8 @@ class _Database:
         for clock in job.clocks:
             self._insert("clocks", **clock, started_realtime_ns=job.started_realtime_ns)
         for process, number in self._processes.items():
-            self._insert("processes", id=number, **describe(job, process))
+            facts = {key: value for key, value in describe(job, process).items() if key != "summary"}
+            self._insert("processes", id=number, **facts)
             for thread, name in process.stream.threads.items():
                 self._insert("threads", process=number, thread=thread, name=name)
 
