@@ -70,6 +70,7 @@ class Attachment:
         self._injection: Injection | None = None
         self._cleanup: Cleanup | None = None
         self._must_end = trio.Event()
+        self._drained = trio.Event()
         self._membership: Json | None = None
         self._is_summary = False
 
@@ -200,7 +201,8 @@ class Attachment:
         follower = self._injection and self._injection.follower(journal, recorder)
         tasks: tuple[Callable[[], Awaitable[Ending | None]], ...] = (
             partial(self._drain, recorder),
-            follower.run if follower else partial(self._name_sites, process, recorder),
+            partial(self._name_sites, process, recorder),
+            *([follower.run] if follower else []),
             *([self.kernel.follow] if self.kernel else []),
             partial(endings.exit_of, process),
             partial(endings.exec_or_new_credentials, process, journal),
@@ -216,10 +218,15 @@ class Attachment:
             await self._end_after(follower.close)
 
     async def _name_sites(self, process: Process, recorder: Recorder) -> None:
+        """Right after a drain has found them, since the job may soon be gone."""
         while True:
-            await trio.sleep(INTERVAL)
-            with suppress(Error, OSError):
-                await name_sites(process, self.owner, recorder)
+            await self._drained.wait()
+            self._drained = trio.Event()
+            if recorder.unnamed_sites():
+                with suppress(Error, OSError):
+                    await name_sites(process, self.owner, recorder)
+                await trio.sleep(INTERVAL)
+                self._drained.set()  # for any that are left
 
     async def _drain(self, recorder: Recorder) -> None:
         shortage = partial(self._store.shortage_for, self.id, self.owner)
@@ -228,6 +235,7 @@ class Attachment:
             next_drain = (trio.current_time() // recorder.drain_interval + 1) * recorder.drain_interval
             if recorder.needs_drain:
                 await in_thread(recorder.drain, shortage)
+                self._drained.set()
             await trio.sleep_until(next_drain)
 
     def _replace_journal(self, journal: Journal) -> None:

@@ -11,6 +11,7 @@ from attachd.attachment.install import PlanOutdated, install
 from attachd.attachment.pausing import CHANGED, Pauser
 from attachd.attachment.plan import Plan
 from attachd.attachment.removal import UNPATCH_SECONDS
+from attachd.attachment.turns import turn
 from attachd.interposer.rings import Rings
 from attachd.patching.journal import Journal
 from attachd.process.handle import Process
@@ -44,7 +45,8 @@ async def enter(process: Process, pauser: Pauser, prepare: Callable[[], Awaitabl
     while True:
         try:
             plan = plan or await prepare()
-            rings = await pauser.run(partial(install, plan=plan))
+            async with turn():
+                rings = await pauser.run(partial(install, plan=plan))
             assert rings
             return plan, rings
         except (NotNow, PlanOutdated, *CHANGED) as obstacle:

@@ -13,6 +13,7 @@ from attachd.attachment.install import PlanOutdated, install
 from attachd.attachment.pausing import Pauser
 from attachd.attachment.plan import Plan, plan_catch_up
 from attachd.attachment.recorder import Recorder
+from attachd.attachment.turns import turn
 from attachd.patching.journal import Journal
 from attachd.process import procfs
 from attachd.process.access import Caller
@@ -61,10 +62,10 @@ class Follower:
             with suppress(Error, OSError):
                 now = time.monotonic_ns()
                 if await self._is_behind():
-                    await self._catch_up()
+                    async with turn():
+                        await self._catch_up()
                 if not self._looks_due:
                     self._complete_until_ns = now
-                await name_sites(self._process, self._journal.owner, self._recorder)
 
     async def close(self) -> None:
         """Notes the gaps that are still open when the recording ends."""

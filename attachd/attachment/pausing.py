@@ -3,7 +3,6 @@
 from collections.abc import Callable
 from typing import TypeVar
 
-from attachd.attachment.turns import turn
 from attachd.process import procfs
 from attachd.process.handle import Process
 from attachd.process.memory import MemoryFault
@@ -39,7 +38,7 @@ class Pauser:
                 return operation(pause)
 
         try:
-            async with turn(), seized(self._process) as worker:
+            async with seized(self._process) as worker:
                 return await worker.run(while_paused)
         except CHANGED as error:
             raise NotNow("its threads keep changing") from error

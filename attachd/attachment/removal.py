@@ -11,6 +11,7 @@ from attachd.attachment.blocking import backoff, in_thread, read_job
 from attachd.attachment.faults import as_error
 from attachd.attachment.leftovers import Blocker, Leftovers, stage_of_helper, still_waiting, survey
 from attachd.attachment.pausing import CHANGED, Pauser
+from attachd.attachment.turns import turn
 from attachd.interposer.helper import Helper, Stage
 from attachd.interposer.mapping import set_alive, unmap_interposer
 from attachd.interposer.open_calls import OpenCall, may_return, read_open_calls
@@ -89,7 +90,7 @@ class Removal:
         self._wait = trio.CancelScope()
         is_unchanged: Callable[[], bool] | None = None
         try:
-            async with self._turns:
+            async with self._turns, turn():  # before the survey, which must be fresh at the pause
                 # Clean is what a survey says: a stub that a dead daemon left may act between survey and pause.
                 if not await self._remove() or not await self._remove():
                     self.state = "detached"

@@ -99,11 +99,11 @@ class Pause:
         ptrace.set_registers(tid, self.threads[tid])
 
     def stop(self) -> None:
+        self._quiet.enter_context(quiet.for_a_pause())  # first, since what we read next must not go stale
         if is_frozen(self.process):
             raise NotNow("its cgroup is frozen")
         self._facts = read_threads(self.process)
         self._parents = {tid for tid in self._facts if children_of(self.process.thread_dir(tid))}
-        self._quiet.enter_context(quiet.for_a_pause())  # before the look at transfers, which must be fresh
         if obstacle := self._attempts.transfers.obstacle():
             raise NotNow(obstacle)
         # A thread that was slow to stop goes first, so that the others do not stand waiting for it again.

@@ -2,11 +2,15 @@
 
 import threading
 
+import pytest
 import trio
 import trio.testing
 
 from attachd.attachment.turns import MAX_WAIT_SECONDS, TURN_SECONDS, turn
-from attachd.tracer import quiet
+from attachd.process.handle import Process
+from attachd.process.transfers import TransferWatch
+from attachd.tracer import pause, quiet
+from attachd.tracer.worker import Seizure
 
 
 async def starts_of(*durations):
@@ -58,3 +62,12 @@ def test_a_pause_goes_ahead_beside_work_that_is_stuck():
     with quiet.between_pauses(), quiet.for_a_pause():
         assert len(quiet._pauses) == len(quiet._other_work) == 1
     assert not quiet._pauses and not quiet._other_work
+
+
+def test_a_pause_reads_the_job_only_after_its_wait(monkeypatch, start):
+    """A seccomp filter that came during the wait would otherwise be missed."""
+    seen = []
+    monkeypatch.setattr(pause, "is_frozen", lambda _: not seen.append(len(quiet._pauses)))
+    with Process(start("obedient").pid) as process, pytest.raises(pause.NotNow, match="frozen"):
+        pause.paused(Seizure(process), pause.Attempts(TransferWatch(process), trust_seccomp=True)).__enter__()
+    assert seen == [1] and not quiet._pauses
