@@ -140,7 +140,7 @@ class Registry:
         try:
             if attachment is None:
                 with await read_job(pid, open_for, caller, pid):
-                    raise NotAttached("you have no attachment to it; `attachctl list` shows what is")
+                    raise NotAttached("you have no attachment to it; `attachctl list` shows what is attached")
             await attachment.detach("detached")
         except Exception as failure:
             error = as_error(failure)

@@ -181,6 +181,6 @@ def _section(name: str, section: str, given: object) -> dict[str, Any]:
 
 def _unknown(name: str, key: str) -> BadConfiguration:
     known = [f"{section}.{each}" for section, keys in _KEYS.items() for each in keys]
-    close = difflib.get_close_matches(key, [*known, *_KEYS], 1)
+    close = difflib.get_close_matches(key, known if key.partition(".")[0] in _KEYS else [*known, *_KEYS], 1, 0.75)
     remedy = f"did you mean {close[0]}?" if close and close[0] != key else "see the sample, systemd/attachd.toml"
     return BadConfiguration(f"{name}: unknown key {key!r}; {remedy}")

@@ -38,12 +38,12 @@ def test_from_a_live_job_to_assembled_ptx(start, tmp_path):
 
 def test_the_manuals_pass_works_and_what_it_prints_is_shown(tmp_path):
     manual = (Path(__file__).parents[2] / "docs/ptx.md").read_text()
-    source = textwrap.dedent(re.search(r"    def process_input.*?\n\n", manual, re.DOTALL)[0])
+    source = textwrap.dedent(re.search(r"    import re\n\n    def process_input.*?\n\n", manual, re.DOTALL)[0])
     (tmp_path / "mine.py").write_text(source + "print('hello')")
-    (tmp_path / "in.ptx").write_text(PLAIN)
+    (tmp_path / "in.ptx").write_text(PLAIN.replace("ret;", ".reg .pred %done;\n@%done ret;\nret;"))
     result = attachctl_run("ptx", "run", "--pass", "mine.py", "--kernel", "add", "in.ptx", "-o", "in.ptx", cwd=tmp_path)
     assert (result.returncode, result.stderr) == (0, "mine.py: hello\n")
-    assert "[returns]" in (tmp_path / "in.ptx").read_text()
+    assert "@%done red.global.add.u64 [returns], 1; @%done ret;" in (tmp_path / "in.ptx").read_text()
 
 
 def test_the_longest_timeout_is_accepted(tmp_path):

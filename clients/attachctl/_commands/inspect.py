@@ -24,7 +24,7 @@ def run(arguments: argparse.Namespace) -> Outcome:
 
 def _lines(target: Target) -> list[str]:
     lines = [target_line(target)]
-    if target["state"] == "detached":
+    if target["state"] == "detached" or (target["state"] == "resident" and not target["recording"]):
         answer = {True: "yes", False: "no", None: "unknown"}[target.get("attachable")]
         lines.append(f"can be attached: {answer}" + (f": {target['error']['message']}" if target["error"] else ""))
     if threads := target.get("threads"):

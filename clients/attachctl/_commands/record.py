@@ -34,7 +34,8 @@ def run(arguments: argparse.Namespace) -> Outcome:
                 return Outcome.of_targets(job.targets)
             for line in target_lines(job.targets):
                 print(printable(line), file=sys.stderr, flush=True)
-            notes = watch(job, arguments.seconds, interrupts, sample=bool(output) and not arguments.no_stacks)
+            is_for_diagnose = bool(output) and not (arguments.no_stacks or arguments.summary)
+            notes = watch(job, arguments.seconds, interrupts, sample=is_for_diagnose)
             targets = job.finish()
         report = report_on(client._open(job.recordings))
         outcome = Outcome.of_targets(targets)._replace(

@@ -55,7 +55,8 @@ def _open(path: str) -> tuple[str, BinaryIO]:
 
 def _findings(job: Job) -> list[Finding]:
     if summed_up := [rank for rank in job.ranks if rank.is_summary]:
-        return [_inconclusive(f"A summary of {names(summed_up)} does not say when calls came; detach, and try again.")]
+        remedy = "detach if it is attached, and watch it without --summary"
+        return [_inconclusive(f"A summary of {names(summed_up)} does not say when calls came; {remedy}.")]
     if (span_ns := min(rank.span_ns for rank in job.ranks)) < MIN_SPAN_NS:
         return [_inconclusive(f"{time_span(span_ns)} is too short to tell; watch for 2 s or more.")]
     if hang := find_hang(job):
