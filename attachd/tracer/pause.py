@@ -106,6 +106,7 @@ class Pause:
         self._parents = {tid for tid in self._facts if children_of(self.process.thread_dir(tid))}
         if obstacle := self._attempts.transfers.obstacle():
             raise NotNow(obstacle)
+        self._quiet.enter_context(quiet.renewed())
         # A thread that was slow to stop goes first, so that the others do not stand waiting for it again.
         calls = self._attempts.transfers.calls
         tids = sorted(self.process.thread_ids(), key=lambda tid: self._rank(tid, calls.get(tid, -1)), reverse=True)

@@ -10,7 +10,6 @@ from contextlib import AbstractContextManager, contextmanager
 
 # Less than the default rings take to fill at 2 million events a second.
 LAPSE_SECONDS = 0.1
-_LONGEST_PAUSE_SECONDS = 1.0
 
 _lock = threading.Lock()
 _pauses: dict[threading.Event, float] = {}  # each with the time at which it lapses
@@ -18,20 +17,25 @@ _other_work: dict[threading.Event, float] = {}
 
 
 def for_a_pause() -> AbstractContextManager[None]:
-    return _after(_other_work, _pauses, _LONGEST_PAUSE_SECONDS)
+    return _after(_other_work, _pauses)
+
+
+def renewed() -> AbstractContextManager[None]:
+    """For a pause whose preparation may have used up its time. It waits for nothing."""
+    return _after({}, _pauses)
 
 
 def between_pauses() -> AbstractContextManager[None]:
-    return _after(_pauses, _other_work, LAPSE_SECONDS)
+    return _after(_pauses, _other_work)
 
 
 @contextmanager
-def _after(rivals: dict[threading.Event, float], peers: dict[threading.Event, float], seconds: float) -> Iterator[None]:
+def _after(rivals: dict[threading.Event, float], peers: dict[threading.Event, float]) -> Iterator[None]:
     """Waits only for the rivals that came earlier, so neither side starves."""
     done = threading.Event()
     with _lock:
         earlier, latest_start = list(rivals.items()), time.monotonic() + LAPSE_SECONDS
-        peers[done] = time.monotonic() + seconds + LAPSE_SECONDS * bool(earlier)
+        peers[done] = latest_start + LAPSE_SECONDS * bool(earlier)
     try:
         for rival, lapse in earlier:
             rival.wait(min(lapse, latest_start) - time.monotonic())
