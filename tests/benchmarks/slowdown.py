@@ -31,9 +31,14 @@ def slowdown(daemon, pids, timed):
 
 def rows(daemon):
     with Job.python("launch_loop.py", simulated_driver("-DFOR_CUDA_PYTHON")) as job:
-        middle, low, high, _ = slowdown(daemon, [job.pid], lambda: float(job.ask("relative")))
-        period = statistics.median(float(job.ask("period")) for _ in range(25))
-    what = f"Slowdown of a cuda-python loop of {1e9 / period:,.0f} launches a second"
+        periods = []
+
+        def launch():
+            periods.append(float(job.ask("period")))
+            return float(job.ask("relative"))
+
+        middle, low, high, _ = slowdown(daemon, [job.pid], launch)
+    what = f"Slowdown of a cuda-python loop of {1e9 / statistics.median(periods):,.0f} launches a second"
     yield Row(what, f"{middle:.2f}% ({low:.2f} to {high:.2f})", "under 1%", middle < 1)
 
     rigs.module("torch")
