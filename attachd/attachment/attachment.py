@@ -14,7 +14,6 @@ from attachd.attachment.checks import check_kind
 from attachd.attachment.cleanup import Cleanup
 from attachd.attachment.closing import close_recording, note_threads_and_modules
 from attachd.attachment.endings import Ending
-from attachd.attachment.enrichment import join
 from attachd.attachment.entering import undo_failed_try
 from attachd.attachment.faults import as_error
 from attachd.attachment.follower import INTERVAL, name_sites
@@ -34,7 +33,7 @@ from attachd.process.job import membership
 from attachd.protocol.errors import CannotWrite, Error, OperationInProgress
 from attachd.protocol.framing import Json
 from attachd.protocol.text import printable
-from attachd.recording.events import describe_in_flight
+from attachd.recording.events import describe_in_flight, join
 
 log = logging.getLogger(__name__)
 

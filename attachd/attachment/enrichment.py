@@ -7,17 +7,10 @@ from attachd.interposer.layout import MAX_NAME_BYTES, NAME_HOOK
 from attachd.probes.releases import Releases
 from attachd.protocol.framing import Json
 from attachd.protocol.text import from_job
-from attachd.recording.events import ARGUMENT_BYTES, EVENT, Events, HookDescription
+from attachd.recording.events import ARGUMENT_BYTES, Events, HookDescription
 
 _MAX_UNFINISHED_NAMES = 256
 _MAX_SITES = 100_000
-
-
-def join(batches: list[Events]) -> Events:
-    if len(batches) == 1:
-        return batches[0]
-    # As bytes, which numpy joins much faster than records.
-    return np.concatenate([np.zeros(0, np.uint8), *(batch.view(np.uint8) for batch in batches)]).view(EVENT)
 
 
 class Enricher:

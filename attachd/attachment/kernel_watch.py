@@ -9,14 +9,13 @@ import trio
 from attachd.attachment import kernel_probes
 from attachd.attachment.blocking import in_thread, read_job
 from attachd.attachment.endings import JOB_EXITED, Ending
-from attachd.attachment.enrichment import join
 from attachd.attachment.follower import INTERVAL
 from attachd.attachment.kernel_probes import Registration
 from attachd.process.access import Caller
 from attachd.process.handle import Process
 from attachd.protocol.errors import NothingToProbe, OperationTimedOut
 from attachd.protocol.framing import Json
-from attachd.recording.events import EVENT, Events, HookDescription
+from attachd.recording.events import EVENT, Events, HookDescription, join
 from attachd.recording.source import Note
 
 

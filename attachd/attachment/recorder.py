@@ -10,7 +10,7 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from attachd.attachment.enrichment import Enricher, join
+from attachd.attachment.enrichment import Enricher
 from attachd.interposer.clock import Clock
 from attachd.interposer.layout import MAX_HOOKS
 from attachd.interposer.rings import Rings, RingsDamaged
@@ -19,7 +19,7 @@ from attachd.process.maps import Maps
 from attachd.process.threads import ThreadFacts
 from attachd.protocol.errors import CannotWrite
 from attachd.protocol.framing import Json
-from attachd.recording.events import Events, HookDescription
+from attachd.recording.events import Events, HookDescription, join
 from attachd.recording.reader import Reader, Stream
 from attachd.recording.source import Source
 from attachd.recording.writer import Writer
@@ -174,10 +174,10 @@ class Recorder:
 
     def _take(self, *, last: bool) -> Events:
         try:
-            batches = self._rings.drain(last=last) if self._rings else []
+            drained = self._rings.drain(last=last) if self._rings else join([])
         except RingsDamaged:
             raise _damage() from None
-        events, names = self._enricher.take_names(join(batches))
+        events, names = self._enricher.take_names(drained)
         if names:
             self.note("names", names)
             self._from_rings += names["pieces"]

@@ -27,6 +27,7 @@ from attachd.process.devices import devices_of
 from attachd.process.family import shares_memory_with_parent
 from attachd.process.handle import Process
 from attachd.process.maps import Maps
+from attachd.process.modules import INTERPOSER_PATH
 from attachd.protocol.errors import (
     AlreadyAttached,
     DaemonUnavailable,
@@ -289,5 +290,5 @@ class Registry:
 
 
 def _inherited_by(process: Process) -> set[str]:
-    holds_any = b"/memfd:attachd-" in procfs.read(f"{process.live_dir()}/maps")  # far quicker than parsing them
+    holds_any = INTERPOSER_PATH.search(procfs.read(f"{process.live_dir()}/maps"))  # far quicker than parsing them
     return attachments_in(Maps.of(process)) if holds_any and not shares_memory_with_parent(process) else set()

@@ -6,7 +6,7 @@
  */
 #include "layout.h"
 
-#define USUAL_STACK_BYTES 256 /* what --func forwards; a loop would take four times as long */
+#define USUAL_STACK_BYTES 256 /* what --func forwards, and so worth copying without a loop */
 
 .macro for_registers operation
     \operation rdi, 0

@@ -8,7 +8,7 @@ import numpy as np
 from attachd.interposer import layout
 from attachd.interposer.layout import RING_COUNT, RING_EVENT, SEQUENCE
 from attachd.interposer.tallies import Tallies
-from attachd.recording.events import Events
+from attachd.recording.events import Events, join
 
 # How long a reserved event may stay unwritten, with later ones behind it, before it counts as dropped.
 _STALL_SECONDS = 1.0
@@ -62,26 +62,23 @@ class Rings:
             raise RingsDamaged
         return int(attempted)
 
-    def drain(self, *, last: bool = False) -> list[Events]:
+    def drain(self, *, last: bool = False) -> Events:
         """Copies out the finished events, and frees their slots."""
         header = self._header.tobytes()
         if self._header["token"][0] != self._token or self._controls["tail"].tolist() != self._tails:
             raise RingsDamaged
         batches, heads = [], self._controls["head"].tolist()
         self._header_when_empty = header if heads == self._tails else b""
-        if not all(0 <= head - tail <= self._capacity for head, tail in zip(heads, self._tails, strict=True)):
-            raise RingsDamaged
-        if max(heads) > _MAX_PLAUSIBLE_COUNT:
+        in_range = all(0 <= head - tail <= self._capacity for head, tail in zip(heads, self._tails, strict=True))
+        if not in_range or max(heads) > _MAX_PLAUSIBLE_COUNT:
             raise RingsDamaged
         for ring, head in enumerate(heads):
             while self._tails[ring] < head and (batch := self._take(ring, head, last)) is not None:
-                batches.append(batch.view(np.uint8))
-        if not batches:
-            return []
-        events = np.concatenate(batches).view(RING_EVENT)
+                batches.append(batch)
+        events = join(batches)
         self._controls["tail"] = self._tails  # only now may the job use the slots again
         events[SEQUENCE] = 0
-        return [events]
+        return events
 
     def _take(self, ring: int, head: int, last: bool) -> Events | None:
         tail = self._tails[ring]

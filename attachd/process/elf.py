@@ -6,7 +6,7 @@ Every count and size here comes from the job, so each is capped.
 
 import struct
 from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache
+from functools import cached_property
 from itertools import takewhile
 from typing import NamedTuple
 
@@ -267,7 +267,6 @@ class LoadedElf:
         return text.partition(b"\0")[0]
 
 
-@lru_cache(maxsize=1024)
 def _gnu_hash(name: bytes) -> int:
     value = 5381
     for byte in name:

@@ -1,10 +1,11 @@
 """A process's memory, through /proc/PID/mem. Any access may block for ever (FUSE): never on trio's thread."""
 
 import errno
-import mmap
 import os
 from itertools import groupby, starmap
 from typing import Self
+
+from attachd.process.maps import page_down
 
 
 class MemoryFault(OSError):
@@ -60,7 +61,7 @@ class ExpectedBytes:
 
     def __init__(self, by_address: dict[int, bytes]) -> None:
         self._reads: list[tuple[int, int, list[tuple[bytes, int]]]] = []
-        for _, on_page in groupby(sorted(by_address), key=lambda address: address // mmap.PAGESIZE):
+        for _, on_page in groupby(sorted(by_address), key=page_down):
             addresses = list(on_page)
             pieces = [(by_address[address], address - addresses[0]) for address in addresses]
             self._reads.append((addresses[0], max(offset + len(data) for data, offset in pieces), pieces))

@@ -2,7 +2,6 @@
 
 import os
 import struct
-from itertools import repeat
 from typing import NamedTuple
 
 # What /proc and ptrace raise once a thread has gone.
@@ -54,7 +53,7 @@ def read_stat(directory: str) -> Stat:
 
 def read_status(directory: str) -> dict[str, str]:
     lines = read(f"{directory}/status").decode(errors="backslashreplace").split("\n")
-    return {key: value.strip() for key, _, value in map(str.partition, lines, repeat(":"))}
+    return {key: value.strip() for key, _, value in (line.partition(":") for line in lines)}
 
 
 def read_auxv(directory: str) -> dict[int, int]:

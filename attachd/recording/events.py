@@ -139,3 +139,9 @@ def describe_in_flight(events: Events, hooks: dict[int, HookDescription]) -> lis
             about = {"thread": int(event["thread"][0]), "probe": hook.probe, "name": hook.name}
             calls.append(about | {"elapsed_ns": int(event["duration"][0]), "arguments": arguments})
     return sorted(calls, key=lambda call: -call["elapsed_ns"])
+
+
+def join(batches: list[Events]) -> Events:
+    """Always a copy."""
+    # As bytes, which numpy joins much faster than records.
+    return np.concatenate([np.zeros(0, np.uint8), *(batch.view(np.uint8) for batch in batches)]).view(EVENT)

@@ -281,7 +281,7 @@ def paused(seizure: Seizure, attempts: Attempts) -> Iterator[Pause]:
 
 def _for_each(request: Callable[[int], None], tids: list[int]) -> None:
     for tid in tids:
-        try:  # noqa: SIM105 - suppress() would cost as much as the request
+        try:  # noqa: SIM105 - suppress() is slower, and the job is stopped
             request(tid)
         except ProcessLookupError:
             pass

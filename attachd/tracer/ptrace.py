@@ -21,7 +21,6 @@ _EVENT_STOP = 128
 _SYSCALL_STOP = 5 | 0x80
 _BPF_MAXINSNS = 4096
 _EXITS = (os.CLD_EXITED, os.CLD_KILLED, os.CLD_DUMPED)
-_LOOK = os.WSTOPPED | os.WEXITED | os.WNOWAIT | os.WNOHANG | func.THREAD_TRACE_FLAGS
 _SignalInfo = ctypes.c_int * 32
 
 _keeping_gil = ctypes.PyDLL(None, use_errno=True)
@@ -135,13 +134,17 @@ def _stop_for(code: int) -> Stop:
     return Stop(at_trap, at_trap and code & 0xFF != 5, at_syscall, 0 if at_trap or at_syscall else code)
 
 
+def _wait(tid: int, options: int) -> tuple[int, int]:
+    info = _SignalInfo()
+    if _keeping_gil.waitid(os.P_PID, tid, info, options | os.WNOHANG | func.THREAD_TRACE_FLAGS) < 0:
+        raise _failure()
+    return info[2], info[6]  # si_code, si_status
+
+
 def poll(tid: int) -> Stop | None:
     """Raises ProcessLookupError if the thread has exited, and ChildProcessError if an exec renamed it."""
     # Only looked at: if we die, the kernel delivers the signal of a stop that was never reaped.
-    info = _SignalInfo()
-    if _keeping_gil.waitid(os.P_PID, tid, info, _LOOK) < 0:
-        raise _failure()
-    cause, status = info[2], info[6]  # si_code, si_status
+    cause, status = _wait(tid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
     if cause in _EXITS:
         raise ProcessLookupError(f"thread {tid} has exited")
     return _stop_for(status) if cause else None
@@ -152,5 +155,4 @@ def reap(tid: int) -> None:
     try:
         poll(tid)
     except ProcessLookupError:
-        if _keeping_gil.waitid(os.P_PID, tid, _SignalInfo(), _LOOK & ~(os.WSTOPPED | os.WNOWAIT)) < 0:
-            raise _failure() from None
+        _wait(tid, os.WEXITED)

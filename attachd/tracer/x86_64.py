@@ -39,7 +39,7 @@ _ROLES = {
 
 
 class _Roles(ctypes.Structure):
-    """Second names for some registers. Properties would add a fifth to the pause of a job with many threads."""
+    """Second names for some registers. Unlike properties, they run no Python for each thread of a paused job."""
 
     _fields_ = tuple(_ROLES.get(name, (f"_{name}", ctypes.c_uint64)) for name, *_ in user_regs_struct._fields_)
 

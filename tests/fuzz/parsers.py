@@ -15,7 +15,7 @@ import numpy as np
 with atheris.instrument_imports(include=["attachd", "attachctl"]):
     from attachctl._report import report_on
     from attachctl._report_text import report_lines
-    from attachd.attachment.enrichment import Enricher, join
+    from attachd.attachment.enrichment import Enricher
     from attachd.gpu_time import _TRACER as TRACER
     from attachd.interposer import layout
     from attachd.interposer.image import LIBRARY, load_image
@@ -75,7 +75,7 @@ def rings(data):
     enricher = Enricher()
     enricher.hooks = HOOKS
     with suppress(RingsDamaged):
-        events, note = enricher.take_names(join(ours.drain(last=True)))
+        events, note = enricher.take_names(ours.drain(last=True))
         json.dumps([note, ours.attempted(), len(enricher.derive(events, np.bincount(events["hook"])))])
 
 

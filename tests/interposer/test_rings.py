@@ -35,7 +35,7 @@ class Producer:
         self.slots[SEQUENCE][positions % RING_EVENTS] = positions + 1
 
     def drained(self, **options):
-        return [start for batch in self.rings.drain(**options) for start in batch["start"].tolist()]
+        return self.rings.drain(**options)["start"].tolist()
 
 
 def test_events_come_out_once_and_in_order_over_many_laps():
